@@ -3,23 +3,23 @@
 use std::cmp::Ordering;
 
 use crate::limits::excerpt;
-use crate::load_error::Cause;
+use crate::load_error::LoadProblem;
 use crate::syntax::{after_keyword, is_name, leading_integer, strip_prefix_ignore_case};
-use crate::table::Table;
+use crate::table::KnobTable;
 use crate::{KnobOrigin, defaults, templates};
 
 /// The `if` blocks that are open at a line, outermost first.
 #[derive(Default)]
-pub(crate) struct Branches(Vec<Block>);
+pub(crate) struct OpenConditions(Vec<IfBlock>);
 
-struct Block {
+struct IfBlock {
     opened_at: KnobOrigin,
-    state: State,
+    state: BranchState,
     had_else: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
+enum BranchState {
     /// No branch has been taken yet.
     Waiting,
     Taking,
@@ -27,9 +27,9 @@ enum State {
     Done,
 }
 
-impl Branches {
-    pub(crate) fn active(&self) -> bool {
-        self.0.last().is_none_or(|block| block.state == State::Taking)
+impl OpenConditions {
+    pub(crate) fn is_active(&self) -> bool {
+        self.0.last().is_none_or(|block| block.state == BranchState::Taking)
     }
 
     pub(crate) fn unclosed(&self) -> Option<&KnobOrigin> {
@@ -37,39 +37,40 @@ impl Branches {
     }
 
     /// Acts on `line` and returns true if it is one of the four keywords. Only conditions that matter are tested.
-    pub(crate) fn follow(
+    pub(crate) fn follow_line(
         &mut self,
         line: &str,
         at: &KnobOrigin,
-        test: impl FnOnce(&str) -> Result<bool, Cause>,
-    ) -> Result<bool, Cause> {
-        let decide = |condition| Ok::<_, Cause>(if test(condition)? { State::Taking } else { State::Waiting });
+        test: impl FnOnce(&str) -> Result<bool, LoadProblem>,
+    ) -> Result<bool, LoadProblem> {
+        let decide =
+            |condition| Ok::<_, LoadProblem>(if test(condition)? { BranchState::Taking } else { BranchState::Waiting });
         if let Some(condition) = after_keyword(line, "if") {
-            let state = if self.active() { decide(condition)? } else { State::Done };
-            self.0.push(Block { opened_at: at.clone(), state, had_else: false });
+            let state = if self.is_active() { decide(condition)? } else { BranchState::Done };
+            self.0.push(IfBlock { opened_at: at.clone(), state, had_else: false });
         } else if let Some(condition) = after_keyword(line, "elif") {
             let block = self.next_branch("elif")?;
-            block.state = if block.state == State::Waiting { decide(condition)? } else { State::Done };
+            block.state = if block.state == BranchState::Waiting { decide(condition)? } else { BranchState::Done };
         } else if after_keyword(line, "else").is_some() {
             let block = self.next_branch("else")?;
-            block.state = if block.state == State::Waiting { State::Taking } else { State::Done };
+            block.state = if block.state == BranchState::Waiting { BranchState::Taking } else { BranchState::Done };
             block.had_else = true;
         } else if after_keyword(line, "endif").is_some() {
-            self.0.pop().ok_or(Cause::WithoutIf("endif"))?;
+            self.0.pop().ok_or(LoadProblem::WithoutIf("endif"))?;
         } else {
             return Ok(false);
         }
         Ok(true)
     }
 
-    fn next_branch(&mut self, keyword: &'static str) -> Result<&mut Block, Cause> {
-        let block = self.0.last_mut().ok_or(Cause::WithoutIf(keyword))?;
-        if block.had_else { Err(Cause::AfterElse(keyword)) } else { Ok(block) }
+    fn next_branch(&mut self, keyword: &'static str) -> Result<&mut IfBlock, LoadProblem> {
+        let block = self.0.last_mut().ok_or(LoadProblem::WithoutIf(keyword))?;
+        if block.had_else { Err(LoadProblem::AfterElse(keyword)) } else { Ok(block) }
     }
 }
 
 /// Tests a condition whose macros have been expanded. One that expanded to nothing is false.
-pub(crate) fn holds(condition: &str, table: &Table) -> Result<bool, Cause> {
+pub(crate) fn test_condition(condition: &str, table: &KnobTable) -> Result<bool, LoadProblem> {
     let condition = condition.trim_ascii();
     let (negated, test) = condition.strip_prefix('!').map_or((false, condition), |rest| (true, rest.trim_ascii()));
     let result = if test.is_empty() {
@@ -81,7 +82,7 @@ pub(crate) fn holds(condition: &str, table: &Table) -> Result<bool, Cause> {
     } else {
         literal(test)
     };
-    result.map(|result| result != negated).ok_or_else(|| Cause::Condition(excerpt(condition)))
+    result.map(|result| result != negated).ok_or_else(|| LoadProblem::Condition(excerpt(condition)))
 }
 
 fn literal(text: &str) -> Option<bool> {
@@ -96,7 +97,7 @@ fn literal(text: &str) -> Option<bool> {
     }
 }
 
-fn is_defined(subject: &str, table: &Table) -> Option<bool> {
+fn is_defined(subject: &str, table: &KnobTable) -> Option<bool> {
     if let Some(template) = after_keyword(subject, "use").filter(|template| !template.is_empty()) {
         let (category, name) = template.split_once(':').unwrap_or((template, ""));
         let exists = || templates::in_category(category).any(|t| name.is_empty() || t.is_named(name));

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::expand::Expander;
-use crate::limits::Budget;
-use crate::load::{self, Loaded};
+use crate::expand::MacroExpander;
+use crate::limits::WorkBudget;
+use crate::load::{self, LoadedConfig};
 use crate::syntax::list_items;
 use crate::{BadKnob, ConfigSource, FromKnob, LoadError, RawKnob, knob};
 
@@ -19,12 +19,12 @@ use crate::{BadKnob, ConfigSource, FromKnob, LoadError, RawKnob, knob};
 /// nothing they use its built-in default, and if there is none they fail.
 #[derive(Clone)]
 pub struct Config {
-    loaded: Arc<Loaded>,
-    part: Option<Arc<Part>>,
+    loaded: Arc<LoadedConfig>,
+    part: Option<Arc<BuiltInProgram>>,
 }
 
 /// Another of HTCondor's programs whose work the daemon does too, as a startd does its starters'.
-struct Part {
+struct BuiltInProgram {
     config: Config,
     reads: fn(&str) -> bool,
 }
@@ -49,7 +49,7 @@ impl Config {
     /// A setting with the daemon's own prefix still counts, unless there is one with the part's.
     pub fn with_part(self, subsystem: &str, reads: fn(&str) -> bool) -> Result<Self, LoadError> {
         let config = Self::load(&self.loaded.source, subsystem, None)?;
-        Ok(Self { part: Some(Arc::new(Part { config, reads })), ..self })
+        Ok(Self { part: Some(Arc::new(BuiltInProgram { config, reads })), ..self })
     }
 
     /// The config as the subsystem of [`with_part`](Self::with_part) reads it.
@@ -120,7 +120,8 @@ impl Config {
         let setting = self.explain(name);
         let loaded = self.loaded_for(name);
         let value = setting.as_ref().map(|setting| {
-            let expanded = Expander::new(&loaded.table, &loaded.source, &mut Budget::for_knob()).expand(&setting.raw);
+            let expanded =
+                MacroExpander::new(&loaded.table, &loaded.source, &mut WorkBudget::for_knob()).expand(&setting.raw);
             expanded.unwrap_or_else(|_| setting.raw.clone())
         });
         BadKnob::new(name, setting, value.as_deref(), problem)
@@ -139,7 +140,7 @@ impl Config {
     /// Every name that is set or has a default, sorted without regard to case.
     pub fn names(&self) -> Vec<String> {
         let mut names = self.loaded.table.names();
-        if let Some(Part { config, reads }) = self.part.as_deref() {
+        if let Some(BuiltInProgram { config, reads }) = self.part.as_deref() {
             let table = &config.loaded.table;
             let of_part = table.set_names().map(|name| table.without_own_prefix(name).unwrap_or(name));
             names.extend(of_part.filter(|name| reads(name)).map(str::to_owned));
@@ -156,10 +157,10 @@ impl Config {
 
     /// A setting's value, without counting the setting as read. It stays as written if it cannot be expanded.
     pub fn expanded(&self, setting: &RawKnob) -> String {
-        let mut budget = Budget::for_knob();
-        let mut expander = Expander::new(&self.loaded.table, &self.loaded.source, &mut budget);
+        let mut budget = WorkBudget::for_knob();
+        let mut expander = MacroExpander::new(&self.loaded.table, &self.loaded.source, &mut budget);
         let value = expander.expand(&setting.raw).ok();
-        value.filter(|_| expander.into_fault().is_none()).unwrap_or_else(|| setting.raw.clone())
+        value.filter(|_| expander.into_first_error().is_none()).unwrap_or_else(|| setting.raw.clone())
     }
 
     /// Whether the setting of exactly this name has been asked for, through this config or a clone of it.
@@ -179,9 +180,9 @@ impl Config {
         &self.loaded.warnings
     }
 
-    fn loaded_for(&self, name: &str) -> &Loaded {
+    fn loaded_for(&self, name: &str) -> &LoadedConfig {
         let Some(part) = self.part.as_deref().filter(|part| (part.reads)(name)) else { return &self.loaded };
-        let is_prefixed = |loaded: &Loaded| loaded.table.is_set_with_own_prefix(name);
+        let is_prefixed = |loaded: &LoadedConfig| loaded.table.is_set_with_own_prefix(name);
         if is_prefixed(&self.loaded) && !is_prefixed(&part.config.loaded) { &self.loaded } else { &part.config.loaded }
     }
 
@@ -200,11 +201,11 @@ impl Config {
 
     fn expand(&self, name: &str, raw: Option<&str>) -> Result<LenientValue, BadKnob> {
         let bad = |problem: &dyn Display| BadKnob::new(name, self.explain(name), raw, problem);
-        let mut budget = Budget::for_knob();
+        let mut budget = WorkBudget::for_knob();
         let loaded = self.loaded_for(name);
-        let mut expander = Expander::new(&loaded.table, &loaded.source, &mut budget);
+        let mut expander = MacroExpander::new(&loaded.table, &loaded.source, &mut budget);
         let value = expander.expand(raw.unwrap_or_default()).map_err(|limit| bad(&limit))?;
-        let fault = expander.into_fault().map(|fault| bad(&fault));
+        let fault = expander.into_first_error().map(|fault| bad(&fault));
         Ok(LenientValue { value: Some(value).filter(|value| !value.is_empty()), fault })
     }
 }

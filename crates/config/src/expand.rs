@@ -8,38 +8,39 @@ use std::borrow::Cow;
 use eyrie_classad::{path_from_text, text_from_os};
 
 use crate::ConfigSource;
-use crate::functions::{self, Function};
-use crate::limits::{Budget, Limit, MAX_FUNCTION_DEPTH, MAX_MACRO_DEPTH, MAX_VALUE_BYTES, excerpt};
-use crate::reference::Reference;
-use crate::table::Table;
+use crate::functions::{self, MacroFunction};
+use crate::limits::{ConfigLimit, MAX_FUNCTION_DEPTH, MAX_MACRO_DEPTH, MAX_VALUE_BYTES, WorkBudget, excerpt};
+use crate::reference::MacroReference;
+use crate::table::KnobTable;
 
-pub(crate) struct Expander<'a> {
-    table: &'a Table,
+pub(crate) struct MacroExpander<'a> {
+    table: &'a KnobTable,
     source: &'a ConfigSource,
-    budget: &'a mut Budget,
+    budget: &'a mut WorkBudget,
     function_depth: usize,
-    fault: Option<String>,
+    first_error: Option<String>,
 }
 
 /// A replacement whose own references are still being expanded.
-struct Open {
+struct OpenReference {
     reference: String,
     /// How much text follows the replacement. Unlike its position, this holds while the replacement is rewritten.
     following: usize,
 }
 
-impl<'a> Expander<'a> {
-    pub(crate) fn new(table: &'a Table, source: &'a ConfigSource, budget: &'a mut Budget) -> Self {
-        Self { table, source, budget, function_depth: 0, fault: None }
+impl<'a> MacroExpander<'a> {
+    pub(crate) fn new(table: &'a KnobTable, source: &'a ConfigSource, budget: &'a mut WorkBudget) -> Self {
+        Self { table, source, budget, function_depth: 0, first_error: None }
     }
 
-    pub(crate) fn expand(&mut self, text: &str) -> Result<String, Limit> {
-        let is_dollar = |found: &Reference| found.function.is_none() && found.body.eq_ignore_ascii_case("DOLLAR");
+    pub(crate) fn expand(&mut self, text: &str) -> Result<String, ConfigLimit> {
+        let is_dollar = |found: &MacroReference| found.function.is_none() && found.body.eq_ignore_ascii_case("DOLLAR");
         let mut text = self.rewrite(text, |found| !is_dollar(found))?;
 
         // Last of all, so that `$(DOLLAR)(X)` comes out as `$(X)`.
         let mut from = 0;
-        while let Some(Reference { span, resume, .. }) = Reference::find(&text, from, self.budget, is_dollar)? {
+        while let Some(MacroReference { span, resume, .. }) = MacroReference::find(&text, from, self.budget, is_dollar)?
+        {
             self.budget.step(text.len() - resume)?;
             text.replace_range(span, "$");
             from = resume;
@@ -48,21 +49,21 @@ impl<'a> Expander<'a> {
     }
 
     /// Replaces only references to the knob being assigned, so that `A = $(A) more` extends its old value.
-    pub(crate) fn expand_own(&mut self, name: &str, text: &str) -> Result<String, Limit> {
+    pub(crate) fn expand_own(&mut self, name: &str, text: &str) -> Result<String, ConfigLimit> {
         let bare = self.table.without_own_prefix(name).unwrap_or(name);
         self.rewrite(text, |found| {
-            matches!(found.function, None | Some(Function::Filename(_)))
+            matches!(found.function, None | Some(MacroFunction::Filename(_)))
                 && [name, bare].iter().any(|own| found.name().eq_ignore_ascii_case(own))
         })
     }
 
     /// What went wrong in the first function that failed.
-    pub(crate) fn into_fault(self) -> Option<String> {
-        self.fault
+    pub(crate) fn into_first_error(self) -> Option<String> {
+        self.first_error
     }
 
     pub(crate) fn report(&mut self, fault: String) {
-        self.fault.get_or_insert(fault);
+        self.first_error.get_or_insert(fault);
     }
 
     pub(crate) fn variable(&self, name: &str) -> Option<&'a str> {
@@ -72,17 +73,17 @@ impl<'a> Expander<'a> {
     /// Unchanged in a config, which has no folder to start from.
     pub(crate) fn full_path(&self, path: &str) -> String {
         self.table
-            .job
+            .submit_scope
             .as_ref()
             .map_or_else(|| path.to_owned(), |job| text_from_os(&job.folder.join(path_from_text(path))).into_owned())
     }
 
     /// The expanded value of the knob that a function's argument names, if it names one.
-    pub(crate) fn knob(&mut self, argument: &str) -> Result<Option<String>, Limit> {
+    pub(crate) fn knob(&mut self, argument: &str) -> Result<Option<String>, ConfigLimit> {
         self.table.read(argument).map(|raw| self.argument(raw)).transpose()
     }
 
-    pub(crate) fn knob_or_text(&mut self, argument: &str) -> Result<String, Limit> {
+    pub(crate) fn knob_or_text(&mut self, argument: &str) -> Result<String, ConfigLimit> {
         self.argument(self.table.read(argument).unwrap_or(argument))
     }
 
@@ -90,9 +91,9 @@ impl<'a> Expander<'a> {
         self.table.read(argument).unwrap_or(argument).contains('$')
     }
 
-    fn argument(&mut self, text: &str) -> Result<String, Limit> {
+    fn argument(&mut self, text: &str) -> Result<String, ConfigLimit> {
         if self.function_depth == MAX_FUNCTION_DEPTH {
-            return Err(Limit::FunctionDepth);
+            return Err(ConfigLimit::FunctionDepth);
         }
         self.function_depth += 1;
         let expanded = self.expand(text);
@@ -101,26 +102,26 @@ impl<'a> Expander<'a> {
         expanded
     }
 
-    fn rewrite(&mut self, text: &str, wanted: impl Fn(&Reference) -> bool) -> Result<String, Limit> {
+    fn rewrite(&mut self, text: &str, wanted: impl Fn(&MacroReference) -> bool) -> Result<String, ConfigLimit> {
         if text.len() > MAX_VALUE_BYTES {
-            return Err(Limit::ValueSize);
+            return Err(ConfigLimit::ValueSize);
         }
         self.budget.step(text.len())?;
         let mut text = text.to_owned();
-        let mut open = Vec::<Open>::new();
+        let mut open = Vec::<OpenReference>::new();
         let mut from = 0;
-        while let Some(found) = Reference::find(&text, from, self.budget, &wanted)? {
+        while let Some(found) = MacroReference::find(&text, from, self.budget, &wanted)? {
             let following = text.len() - found.span.end;
             while open.pop_if(|outer| outer.following > following).is_some() {}
-            open.push(Open { reference: text[found.span.clone()].to_owned(), following });
+            open.push(OpenReference { reference: text[found.span.clone()].to_owned(), following });
             if open.len() > MAX_MACRO_DEPTH {
-                return Err(find_loop(&open).unwrap_or(Limit::MacroDepth));
+                return Err(find_loop(&open).unwrap_or(ConfigLimit::MacroDepth));
             }
 
             let replacement = self.replacement(&found)?;
             let length = found.span.start + replacement.len() + following;
             if length > MAX_VALUE_BYTES {
-                return Err(find_loop(&open).unwrap_or(Limit::ValueSize));
+                return Err(find_loop(&open).unwrap_or(ConfigLimit::ValueSize));
             }
             self.budget.step(length - from)?;
             from = found.resume;
@@ -129,7 +130,7 @@ impl<'a> Expander<'a> {
         Ok(text)
     }
 
-    fn replacement(&mut self, found: &Reference) -> Result<Cow<'a, str>, Limit> {
+    fn replacement(&mut self, found: &MacroReference) -> Result<Cow<'a, str>, ConfigLimit> {
         Ok(match found.function {
             Some(function) => functions::call(function, found.body, self)?.into(),
             None => match self.table.read(found.name()) {
@@ -140,10 +141,10 @@ impl<'a> Expander<'a> {
     }
 }
 
-fn find_loop(open: &[Open]) -> Option<Limit> {
+fn find_loop(open: &[OpenReference]) -> Option<ConfigLimit> {
     (1..open.len()).find_map(|end| {
         let start = open[..end].iter().position(|outer| outer.reference == open[end].reference)?;
         let chain: Vec<_> = open[start..=end].iter().map(|step| step.reference.as_str()).collect();
-        Some(Limit::MacroLoop(excerpt(&chain.join(" -> "))))
+        Some(ConfigLimit::MacroLoop(excerpt(&chain.join(" -> "))))
     })
 }

@@ -4,13 +4,13 @@
 
 use fish_printf::{Arg, ToArg};
 
-use crate::expand::Expander;
-use crate::limits::{Limit, excerpt};
+use crate::expand::MacroExpander;
+use crate::limits::{ConfigLimit, excerpt};
 use crate::syntax::{comma_items, leading_integer, list_items};
 use crate::{evaluate, filename};
 
 #[derive(Clone, Copy)]
-pub(crate) enum Function<'a> {
+pub(crate) enum MacroFunction<'a> {
     Basename,
     Choice,
     Env,
@@ -26,7 +26,7 @@ pub(crate) enum Function<'a> {
     Substr,
 }
 
-impl<'a> Function<'a> {
+impl<'a> MacroFunction<'a> {
     pub(crate) fn named(word: &'a str) -> Option<Self> {
         Some(match word {
             "BASENAME" => Self::Basename,
@@ -45,35 +45,35 @@ impl<'a> Function<'a> {
     }
 }
 
-pub(crate) fn call(function: Function, body: &str, expander: &mut Expander) -> Result<String, Limit> {
+pub(crate) fn call(function: MacroFunction, body: &str, expander: &mut MacroExpander) -> Result<String, ConfigLimit> {
     match function {
-        Function::Basename => Ok(match body.rsplit_once(',') {
+        MacroFunction::Basename => Ok(match body.rsplit_once(',') {
             Some((path, suffix)) => filename::without_suffix(&expander.knob_or_text(path)?, suffix.trim_ascii_start()),
             None => filename::select(&expander.knob_or_text(body)?, "nx"),
         }),
-        Function::Choice => choice(body, expander),
-        Function::Dirname => Ok(filename::select(&expander.knob_or_text(body)?, "p")),
-        Function::Env => {
+        MacroFunction::Choice => choice(body, expander),
+        MacroFunction::Dirname => Ok(filename::select(&expander.knob_or_text(body)?, "p")),
+        MacroFunction::Env => {
             let (name, default) = body.split_once(':').unwrap_or((body, "UNDEFINED"));
             Ok(expander.variable(name).unwrap_or(default).to_owned())
         }
-        Function::Eval => eval(body, expander),
-        Function::Filename(options) => {
+        MacroFunction::Eval => eval(body, expander),
+        MacroFunction::Filename(options) => {
             let path = expander.knob_or_text(body)?;
             let path = if options.contains(['f', 'F']) { expander.full_path(&path) } else { path };
             Ok(filename::select(&path, options))
         }
-        Function::Int => int(body, expander),
-        Function::RandomChoice => random_choice(body, expander),
-        Function::RandomInteger => Ok(random_integer(body, expander)),
-        Function::Real => real(body, expander),
-        Function::String => string(body, expander),
-        Function::Substr => substr(body, expander),
+        MacroFunction::Int => int(body, expander),
+        MacroFunction::RandomChoice => random_choice(body, expander),
+        MacroFunction::RandomInteger => Ok(random_integer(body, expander)),
+        MacroFunction::Real => real(body, expander),
+        MacroFunction::String => string(body, expander),
+        MacroFunction::Substr => substr(body, expander),
     }
 }
 
 /// `$CHOICE(index, LIST_KNOB)` or `$CHOICE(index, item, item...)`
-fn choice(body: &str, expander: &mut Expander) -> Result<String, Limit> {
+fn choice(body: &str, expander: &mut MacroExpander) -> Result<String, ConfigLimit> {
     let Some((index, list)) = body.split_once(',') else {
         return Ok(fail(expander, "$CHOICE() needs an index and a list".to_owned()));
     };
@@ -93,7 +93,7 @@ fn choice(body: &str, expander: &mut Expander) -> Result<String, Limit> {
 }
 
 /// `$RANDOM_CHOICE(LIST_KNOB)` or `$RANDOM_CHOICE(item, item...)`
-fn random_choice(body: &str, expander: &mut Expander) -> Result<String, Limit> {
+fn random_choice(body: &str, expander: &mut MacroExpander) -> Result<String, ConfigLimit> {
     let written: Vec<_> = comma_items(body).collect();
     let listed = if let [name] = written[..] { expander.knob(name)? } else { None };
     let items = listed.as_deref().map_or(written, |list| list_items(list).collect());
@@ -104,7 +104,7 @@ fn random_choice(body: &str, expander: &mut Expander) -> Result<String, Limit> {
 }
 
 /// `$RANDOM_INTEGER(min, max [, step])`
-fn random_integer(body: &str, expander: &mut Expander) -> String {
+fn random_integer(body: &str, expander: &mut MacroExpander) -> String {
     let mut numbers = comma_items(body).map(|item| leading_integer(item).map(i128::from));
     let min = numbers.next().flatten();
     let max = numbers.next().flatten();
@@ -119,7 +119,7 @@ fn random_integer(body: &str, expander: &mut Expander) -> String {
 }
 
 /// `$SUBSTR(KNOB, start [, length])`, in bytes. Negative numbers count from the end.
-fn substr(body: &str, expander: &mut Expander) -> Result<String, Limit> {
+fn substr(body: &str, expander: &mut MacroExpander) -> Result<String, ConfigLimit> {
     let mut arguments = body.splitn(3, ',');
     let name = arguments.next().unwrap_or_default();
     let mut number = |text: &str| Ok(evaluate::integer(&expander.knob_or_text(text)?));
@@ -138,7 +138,7 @@ fn substr(body: &str, expander: &mut Expander) -> Result<String, Limit> {
 }
 
 /// `$EVAL(expression)`
-fn eval(body: &str, expander: &mut Expander) -> Result<String, Limit> {
+fn eval(body: &str, expander: &mut MacroExpander) -> Result<String, ConfigLimit> {
     let text = expander.knob_or_text(body)?;
     Ok(evaluate::printed(&text).unwrap_or_else(|| {
         // Stock keeps text that does not parse only if the text used a macro.
@@ -147,9 +147,9 @@ fn eval(body: &str, expander: &mut Expander) -> Result<String, Limit> {
 }
 
 /// `$INT(expression [, format])`
-fn int(body: &str, expander: &mut Expander) -> Result<String, Limit> {
+fn int(body: &str, expander: &mut MacroExpander) -> Result<String, ConfigLimit> {
     let (argument, written) = body.split_once(',').unwrap_or((body, "%lld"));
-    let Some(format) = Format::parse(written, "diouxXc") else {
+    let Some(format) = PrintfFormat::parse(written, "diouxXc") else {
         return Ok(bad_format(expander, "$INT", written, "%d"));
     };
     let text = expander.knob_or_text(argument)?;
@@ -157,7 +157,7 @@ fn int(body: &str, expander: &mut Expander) -> Result<String, Limit> {
         return Ok(fail(expander, format!("$INT() needs a number, but `{}` does not give one", excerpt(&text))));
     };
     // As in C, a format without `l` shows the low 32 bits, and only `d` and `i` show a sign.
-    let number = match (format.conversion, format.long) {
+    let number = match (format.conversion, format.is_long) {
         ('d' | 'i', true) => number.to_arg(),
         ('d' | 'i', false) => (number as i32).to_arg(),
         ('c', _) => char::from(number as u8).to_arg(),
@@ -168,9 +168,9 @@ fn int(body: &str, expander: &mut Expander) -> Result<String, Limit> {
 }
 
 /// `$REAL(expression [, format])`
-fn real(body: &str, expander: &mut Expander) -> Result<String, Limit> {
+fn real(body: &str, expander: &mut MacroExpander) -> Result<String, ConfigLimit> {
     let (argument, written) = body.split_once(',').unwrap_or((body, "%.16G"));
-    let Some(format) = Format::parse(written, "aAeEfFgG") else {
+    let Some(format) = PrintfFormat::parse(written, "aAeEfFgG") else {
         return Ok(bad_format(expander, "$REAL", written, "%.2f"));
     };
     let text = expander.knob_or_text(argument)?;
@@ -185,32 +185,34 @@ fn real(body: &str, expander: &mut Expander) -> Result<String, Limit> {
 }
 
 /// `$STRING(expression [, format])`. Text that does not evaluate to a string stands for itself.
-fn string(body: &str, expander: &mut Expander) -> Result<String, Limit> {
+fn string(body: &str, expander: &mut MacroExpander) -> Result<String, ConfigLimit> {
     let (argument, written) = body.split_once(',').unwrap_or((body, "%s"));
-    let Some(format) = Format::parse(written, "s") else { return Ok(bad_format(expander, "$STRING", written, "%s")) };
+    let Some(format) = PrintfFormat::parse(written, "s") else {
+        return Ok(bad_format(expander, "$STRING", written, "%s"));
+    };
     let text = expander.knob_or_text(argument)?;
     let text = evaluate::string(&text).unwrap_or(text);
     Ok(format.apply(text.to_arg()).unwrap_or_else(|| bad_format(expander, "$STRING", written, "%s")))
 }
 
-fn fail(expander: &mut Expander, fault: String) -> String {
+fn fail(expander: &mut MacroExpander, fault: String) -> String {
     expander.report(fault);
     String::new()
 }
 
-fn bad_format(expander: &mut Expander, function: &str, written: &str, example: &str) -> String {
+fn bad_format(expander: &mut MacroExpander, function: &str, written: &str, example: &str) -> String {
     expander.report(format!("{function}() needs a format with one field like {example}, not `{}`", excerpt(written)));
     written.to_owned()
 }
 
 /// A printf format with exactly one field.
-struct Format<'a> {
+struct PrintfFormat<'a> {
     text: &'a str,
     conversion: char,
-    long: bool,
+    is_long: bool,
 }
 
-impl<'a> Format<'a> {
+impl<'a> PrintfFormat<'a> {
     /// Keeps a width or precision from asking for gigabytes.
     const MAX_DIGITS: usize = 4;
 
@@ -220,7 +222,7 @@ impl<'a> Format<'a> {
         let (options, rest) = field.split_at(field.find(|c| !"0123456789.+-# 'hlLjzt".contains(c))?);
         let conversion = rest.chars().next().filter(|&c| conversions.contains(c))?;
         let modest = options.split(|c: char| !c.is_ascii_digit()).all(|digits| digits.len() <= Self::MAX_DIGITS);
-        modest.then(|| Self { text, conversion, long: options.contains(['l', 'L', 'j', 'z', 't']) })
+        modest.then(|| Self { text, conversion, is_long: options.contains(['l', 'L', 'j', 'z', 't']) })
     }
 
     fn apply(&self, value: Arg) -> Option<String> {

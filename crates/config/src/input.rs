@@ -16,10 +16,10 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
-use crate::limits::{COMMAND_TIME, MAX_FILE_BYTES};
+use crate::limits::{COMMANDS_TIMEOUT, MAX_FILE_BYTES};
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum InputError {
+pub(crate) enum ConfigInputError {
     /// The only error that `ifexist` and its like forgive.
     #[error(transparent)]
     Absent(io::Error),
@@ -41,24 +41,24 @@ pub(crate) enum InputError {
     BadCommand,
 }
 
-pub(crate) struct Output {
+pub(crate) struct CommandOutput {
     pub(crate) text: String,
     pub(crate) status: ExitStatus,
 }
 
-impl Output {
-    pub(crate) fn if_successful(self) -> Result<String, InputError> {
-        if self.status.success() { Ok(self.text) } else { Err(InputError::Failed(self.status)) }
+impl CommandOutput {
+    pub(crate) fn if_successful(self) -> Result<String, ConfigInputError> {
+        if self.status.success() { Ok(self.text) } else { Err(ConfigInputError::Failed(self.status)) }
     }
 }
 
-pub(crate) fn read_file(path: &Path) -> Result<String, InputError> {
+pub(crate) fn read_file(path: &Path) -> Result<String, ConfigInputError> {
     refuse_a_fuzzer()?;
     // Without O_NONBLOCK, merely opening a FIFO waits for a writer.
     let flags = OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
-    let file = File::options().read(true).custom_flags(flags.bits()).open(path).map_err(InputError::Absent)?;
+    let file = File::options().read(true).custom_flags(flags.bits()).open(path).map_err(ConfigInputError::Absent)?;
     if file.metadata()?.file_type().is_fifo() {
-        return Err(InputError::Pipe);
+        return Err(ConfigInputError::Pipe);
     }
     read_all(file)
 }
@@ -68,17 +68,21 @@ pub fn read_text(from: impl Read) -> io::Result<String> {
     Ok(read_all(from).map_err(io::Error::other)?.trim_start_matches('\u{feff}').into())
 }
 
-fn read_all(from: impl Read) -> Result<String, InputError> {
+fn read_all(from: impl Read) -> Result<String, ConfigInputError> {
     let mut bytes = Vec::new();
     from.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     text(&bytes)
 }
 
 /// Runs `line` without a shell. A trailing `|` only marks it as a command.
-pub(crate) fn run(line: &str, environment: &BTreeMap<String, String>, deadline: Instant) -> Result<Output, InputError> {
+pub(crate) fn run(
+    line: &str,
+    environment: &BTreeMap<String, String>,
+    deadline: Instant,
+) -> Result<CommandOutput, ConfigInputError> {
     refuse_a_fuzzer()?;
-    let words = words(line.trim_end_matches(['|', ' '])).ok_or(InputError::BadCommand)?;
-    let (program, arguments) = words.split_first().ok_or(InputError::BadCommand)?;
+    let words = words(line.trim_end_matches(['|', ' '])).ok_or(ConfigInputError::BadCommand)?;
+    let (program, arguments) = words.split_first().ok_or(ConfigInputError::BadCommand)?;
     let mut child = Command::new(program)
         .args(arguments)
         .env_clear()
@@ -87,23 +91,23 @@ pub(crate) fn run(line: &str, environment: &BTreeMap<String, String>, deadline: 
         .stdout(Stdio::piped())
         .process_group(0)
         .spawn()
-        .map_err(InputError::Absent)?;
+        .map_err(ConfigInputError::Absent)?;
     let (bytes, status) = collect(&mut child, deadline).or_else(|error| {
         // The whole group, so that a script's children end too. It is ours until the child is reaped.
         killpg(Pid::from_raw(child.id().cast_signed()), Signal::SIGKILL).map_err(io::Error::from)?;
         child.wait()?;
         Err(error)
     })?;
-    Ok(Output { text: text(&bytes)?, status })
+    Ok(CommandOutput { text: text(&bytes)?, status })
 }
 
 /// What a fuzzer makes up must not reach the host.
-fn refuse_a_fuzzer() -> Result<(), InputError> {
-    if cfg!(fuzzing) { Err(InputError::Absent(io::ErrorKind::NotFound.into())) } else { Ok(()) }
+fn refuse_a_fuzzer() -> Result<(), ConfigInputError> {
+    if cfg!(fuzzing) { Err(ConfigInputError::Absent(io::ErrorKind::NotFound.into())) } else { Ok(()) }
 }
 
-fn collect(child: &mut Child, deadline: Instant) -> Result<(Vec<u8>, ExitStatus), InputError> {
-    let time_left = || deadline.checked_duration_since(Instant::now()).ok_or(InputError::TimedOut);
+fn collect(child: &mut Child, deadline: Instant) -> Result<(Vec<u8>, ExitStatus), ConfigInputError> {
+    let time_left = || deadline.checked_duration_since(Instant::now()).ok_or(ConfigInputError::TimedOut);
     let mut stdout = child.stdout.take().expect("stdout was piped");
     let mut bytes = Vec::new();
     let mut chunk = [0; 8192];
@@ -115,7 +119,7 @@ fn collect(child: &mut Child, deadline: Instant) -> Result<(Vec<u8>, ExitStatus)
         };
         match stdout.read(&mut chunk)? {
             0 => break,
-            length if bytes.len() + length > MAX_FILE_BYTES => return Err(InputError::TooLong),
+            length if bytes.len() + length > MAX_FILE_BYTES => return Err(ConfigInputError::TooLong),
             length => bytes.extend_from_slice(&chunk[..length]),
         }
     }
@@ -127,13 +131,13 @@ fn collect(child: &mut Child, deadline: Instant) -> Result<(Vec<u8>, ExitStatus)
     }
 }
 
-fn text(bytes: &[u8]) -> Result<String, InputError> {
+fn text(bytes: &[u8]) -> Result<String, ConfigInputError> {
     if bytes.len() > MAX_FILE_BYTES {
-        Err(InputError::TooLong)
+        Err(ConfigInputError::TooLong)
     } else if bytes.contains(&0) {
-        Err(InputError::NotText)
+        Err(ConfigInputError::NotText)
     } else if !bytes.contains(&b'\n') && bytes.trim_ascii().contains(&b'\r') {
-        Err(InputError::CarriageReturns)
+        Err(ConfigInputError::CarriageReturns)
     } else {
         Ok(eyrie_classad::text_from_bytes(bytes).into_owned())
     }
@@ -178,7 +182,7 @@ mod tests {
     fn a_command_is_stopped_at_the_deadline_even_after_closing_its_output() {
         for line in ["/bin/sleep 600", r#""/bin/sh -c 'exec /bin/sleep 600 >&-'""#] {
             let result = run(line, &BTreeMap::new(), Instant::now() + Duration::from_millis(100));
-            assert!(matches!(result, Err(InputError::TimedOut)), "{line}");
+            assert!(matches!(result, Err(ConfigInputError::TimedOut)), "{line}");
         }
     }
 }

@@ -15,10 +15,10 @@ pub(crate) const MAX_MACRO_DEPTH: usize = 1_000;
 pub(crate) const MAX_FUNCTION_DEPTH: usize = 64;
 pub(crate) const MAX_WARNINGS: usize = 100;
 /// For all the commands of one load together.
-pub(crate) const COMMAND_TIME: Duration = Duration::from_secs(50);
+pub(crate) const COMMANDS_TIMEOUT: Duration = Duration::from_secs(50);
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub(crate) enum Limit {
+pub(crate) enum ConfigLimit {
     #[error("macros refer to each other in a loop ({0}); remove one of these references")]
     MacroLoop(String),
     #[error("macros are nested more than {MAX_MACRO_DEPTH} deep; shorten the chain of references")]
@@ -38,14 +38,14 @@ pub(crate) enum Limit {
 }
 
 /// Work that may still be done, counted in steps rather than time so that a busy host gives the same answer.
-pub(crate) struct Budget {
+pub(crate) struct WorkBudget {
     /// In bytes examined one at a time.
     left: usize,
     /// A backstop for ClassAd expressions, whose steps are not counted here.
     deadline: Instant,
 }
 
-impl Budget {
+impl WorkBudget {
     const STEP: usize = 128;
     /// Copying and searching handle this many bytes for the price of examining one.
     const BULK: usize = 128;
@@ -55,21 +55,21 @@ impl Budget {
     }
 
     pub(crate) fn for_load() -> Self {
-        Self { left: 2_000_000 * Self::STEP, deadline: Instant::now() + 2 * COMMAND_TIME }
+        Self { left: 2_000_000 * Self::STEP, deadline: Instant::now() + 2 * COMMANDS_TIMEOUT }
     }
 
     /// Pays for one statement or substitution that copies or searches `bytes`.
-    pub(crate) fn step(&mut self, bytes: usize) -> Result<(), Limit> {
+    pub(crate) fn step(&mut self, bytes: usize) -> Result<(), ConfigLimit> {
         self.examine(Self::STEP + bytes / Self::BULK)
     }
 
     /// Pays for parsing and evaluating an expression of `bytes`.
-    pub(crate) fn evaluate(&mut self, bytes: usize) -> Result<(), Limit> {
-        if Instant::now() > self.deadline { Err(Limit::Work) } else { self.examine(4 * bytes) }
+    pub(crate) fn evaluate(&mut self, bytes: usize) -> Result<(), ConfigLimit> {
+        if Instant::now() > self.deadline { Err(ConfigLimit::Work) } else { self.examine(4 * bytes) }
     }
 
-    pub(crate) fn examine(&mut self, bytes: usize) -> Result<(), Limit> {
-        self.left = self.left.checked_sub(bytes).ok_or(Limit::Work)?;
+    pub(crate) fn examine(&mut self, bytes: usize) -> Result<(), ConfigLimit> {
+        self.left = self.left.checked_sub(bytes).ok_or(ConfigLimit::Work)?;
         Ok(())
     }
 }

@@ -10,25 +10,29 @@ use std::path::{Path, PathBuf};
 
 use pcre2::bytes::Regex;
 
-use crate::input::InputError;
+use crate::input::ConfigInputError;
 use crate::limits::{MAX_FILES, excerpt};
-use crate::load_error::Cause;
-use crate::network::{Addresses, Protocol};
-use crate::reader::{Need, Reader};
-use crate::source::Root;
+use crate::load_error::LoadProblem;
+use crate::network::{ChosenAddresses, ProtocolSetting};
+use crate::reader::{ConfigReader, IfAbsent};
+use crate::source::RootConfig;
 use crate::syntax::{leading_integer, list_items, strip_prefix_ignore_case};
-use crate::table::Table;
+use crate::table::KnobTable;
 use crate::{ConfigSource, FromKnob, KnobOrigin, LoadError, condition, evaluate, templates};
 
-pub(crate) struct Loaded {
+pub(crate) struct LoadedConfig {
     pub(crate) source: ConfigSource,
-    pub(crate) table: Table,
+    pub(crate) table: KnobTable,
     pub(crate) files: Vec<PathBuf>,
     pub(crate) warnings: Vec<String>,
 }
 
-pub(crate) fn load(source: &ConfigSource, subsystem: &str, local_name: Option<&str>) -> Result<Loaded, LoadError> {
-    let mut loader = Loader(Reader::new(source, Table::new(subsystem, local_name)));
+pub(crate) fn load(
+    source: &ConfigSource,
+    subsystem: &str,
+    local_name: Option<&str>,
+) -> Result<LoadedConfig, LoadError> {
+    let mut loader = ConfigLoader(ConfigReader::new(source, KnobTable::new(subsystem, local_name)));
     for (name, value) in &source.platform().system {
         loader.detected(name, value)?;
     }
@@ -37,7 +41,7 @@ pub(crate) fn load(source: &ConfigSource, subsystem: &str, local_name: Option<&s
     loader.read_root()?;
     loader.detect_host_name()?;
     loader.read_local_config()?;
-    if matches!(source.root(), Root::Process) {
+    if matches!(source.root(), RootConfig::Process) {
         loader.read_user_file()?;
         loader.read_environment()?;
     }
@@ -59,38 +63,40 @@ pub(crate) fn load(source: &ConfigSource, subsystem: &str, local_name: Option<&s
     loader.default_the_domains()?;
     loader.use_automatic_templates()?;
 
-    let Reader { table, files, warnings, .. } = loader.0;
-    Ok(Loaded { source: source.clone(), table, files, warnings })
+    let ConfigReader { table, files, warnings, .. } = loader.0;
+    Ok(LoadedConfig { source: source.clone(), table, files, warnings })
 }
 
-struct Loader<'a>(Reader<'a>);
+struct ConfigLoader<'a>(ConfigReader<'a>);
 
-impl Loader<'_> {
+impl ConfigLoader<'_> {
     fn read_root(&mut self) -> Result<(), LoadError> {
         let source = self.0.source;
         match (source.root(), source.variable("CONDOR_CONFIG")) {
-            (Root::Text(text), _) => self.0.read_text("<Text>", text),
-            (Root::File(path), _) => self.read_root_file(path, ""),
-            (Root::Process, Some(name)) if name.eq_ignore_ascii_case("ONLY_ENV") || name == "/dev/null" => Ok(()),
-            (Root::Process, Some(command)) if command.ends_with('|') => self.0.read(command, Need::Required("")),
-            (Root::Process, Some(name)) => self.read_root_file(name.as_ref(), "; set CONDOR_CONFIG to a config file"),
-            (Root::Process, None) => {
+            (RootConfig::Text(text), _) => self.0.read_text("<Text>", text),
+            (RootConfig::File(path), _) => self.read_root_file(path, ""),
+            (RootConfig::Process, Some(name)) if name.eq_ignore_ascii_case("ONLY_ENV") || name == "/dev/null" => Ok(()),
+            (RootConfig::Process, Some(command)) if command.ends_with('|') => self.0.read(command, IfAbsent::Fail("")),
+            (RootConfig::Process, Some(name)) => {
+                self.read_root_file(name.as_ref(), "; set CONDOR_CONFIG to a config file")
+            }
+            (RootConfig::Process, None) => {
                 let usual = ["/etc/condor", "/usr/local/etc"].into_iter().map(Path::new);
                 let directories = usual.chain(source.platform().condor_home.as_deref());
                 let mut files = directories.map(|directory| directory.join("condor_config"));
-                self.read_root_file(&files.find(|file| file.is_file()).ok_or(Cause::NoRootFile)?, "")
+                self.read_root_file(&files.find(|file| file.is_file()).ok_or(LoadProblem::NoRootFile)?, "")
             }
         }
     }
 
     fn read_root_file(&mut self, path: &Path, advice: &'static str) -> Result<(), LoadError> {
         if path.is_dir() {
-            let error = InputError::Io(ErrorKind::IsADirectory.into());
-            return Err(Cause::Input { name: path.display().to_string(), error, advice }.into());
+            let error = ConfigInputError::Io(ErrorKind::IsADirectory.into());
+            return Err(LoadProblem::Input { name: path.display().to_string(), error, advice }.into());
         }
         let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
         self.detected("CONFIG_ROOT", directory.display())?;
-        self.0.read_file(path, Need::Required(advice))
+        self.0.read_file(path, IfAbsent::Fail(advice))
     }
 
     fn read_local_config(&mut self) -> Result<(), LoadError> {
@@ -121,7 +127,7 @@ impl Loader<'_> {
             }
             files.sort();
             for file in files {
-                self.0.read_file(&file, need).map_err(|error| error.via(&named_at))?;
+                self.0.read_file(&file, need).map_err(|error| error.included_from(&named_at))?;
             }
         }
         Ok(())
@@ -138,7 +144,7 @@ impl Loader<'_> {
             let mut names: Vec<_> = if list.contains('|') { vec![&*list] } else { list_items(&list).collect() };
             names.retain(|name| !done.contains(*name));
             for name in names {
-                self.0.read(name, need).map_err(|error| error.via(&named_at))?;
+                self.0.read(name, need).map_err(|error| error.included_from(&named_at))?;
                 done.insert(name.to_owned());
                 let latest = self.text(FILES)?;
                 if !latest.is_empty() && latest != list {
@@ -150,7 +156,7 @@ impl Loader<'_> {
         }
     }
 
-    fn need_for_local_files(&mut self) -> Result<Need, LoadError> {
+    fn need_for_local_files(&mut self) -> Result<IfAbsent, LoadError> {
         const REQUIRE: &str = "REQUIRE_LOCAL_CONFIG_FILE";
         // For this knob stock looks only at the first letter.
         let required = match self.text(REQUIRE)?.bytes().next() {
@@ -159,7 +165,7 @@ impl Loader<'_> {
             _ => self.boolean(REQUIRE)?.unwrap_or(true),
         };
         let advice = "; create it, or set REQUIRE_LOCAL_CONFIG_FILE = false";
-        Ok(if required { Need::Required(advice) } else { Need::Optional })
+        Ok(if required { IfAbsent::Fail(advice) } else { IfAbsent::Skip })
     }
 
     fn read_user_file(&mut self) -> Result<(), LoadError> {
@@ -168,7 +174,7 @@ impl Loader<'_> {
         let home = source.platform().user_home.as_deref().or(source.variable("HOME").map(Path::new));
         match home {
             Some(home) if !name.is_empty() && !source.platform().is_root => {
-                self.0.read_file(&home.join(".condor").join(name), Need::Optional)
+                self.0.read_file(&home.join(".condor").join(name), IfAbsent::Skip)
             }
             _ => Ok(()),
         }
@@ -214,7 +220,7 @@ impl Loader<'_> {
             return Err(self.bad(KNOB, "true", problem));
         }
         let named_at = self.origin(KNOB);
-        self.0.read_file(file.as_ref(), Need::Required("")).map_err(|error| error.via(&named_at))
+        self.0.read_file(file.as_ref(), IfAbsent::Fail("")).map_err(|error| error.included_from(&named_at))
     }
 
     fn detect_role_and_cpus(&mut self) -> Result<(), LoadError> {
@@ -276,8 +282,8 @@ impl Loader<'_> {
         {
             let problem = match (self.protocol(knob)?, address) {
                 (None, _) => Some("must be true, false or auto"),
-                (Some(Protocol::On), None) => Some("is true, but NETWORK_INTERFACE selects no such address"),
-                (Some(Protocol::Off), Some(_)) => Some("is false, but NETWORK_INTERFACE is such an address"),
+                (Some(ProtocolSetting::On), None) => Some("is true, but NETWORK_INTERFACE selects no such address"),
+                (Some(ProtocolSetting::Off), Some(_)) => Some("is false, but NETWORK_INTERFACE is such an address"),
                 _ => None,
             };
             if let Some(problem) = problem {
@@ -290,19 +296,19 @@ impl Loader<'_> {
         Ok(())
     }
 
-    fn addresses(&mut self) -> Result<Result<Addresses, String>, LoadError> {
+    fn addresses(&mut self) -> Result<Result<ChosenAddresses, String>, LoadError> {
         let patterns = self.text("NETWORK_INTERFACE")?;
-        let v4 = self.protocol("ENABLE_IPV4")?.unwrap_or(Protocol::Auto);
-        let v6 = self.protocol("ENABLE_IPV6")?.unwrap_or(Protocol::Auto);
+        let v4 = self.protocol("ENABLE_IPV4")?.unwrap_or(ProtocolSetting::Auto);
+        let v6 = self.protocol("ENABLE_IPV6")?.unwrap_or(ProtocolSetting::Auto);
         Ok(self.0.source.network().choose(&patterns, v4, v6))
     }
 
-    fn protocol(&mut self, knob: &str) -> Result<Option<Protocol>, LoadError> {
+    fn protocol(&mut self, knob: &str) -> Result<Option<ProtocolSetting>, LoadError> {
         let text = self.text(knob)?;
         if text.eq_ignore_ascii_case("auto") {
-            return Ok(Some(Protocol::Auto));
+            return Ok(Some(ProtocolSetting::Auto));
         }
-        Ok(evaluate::boolean(&text).map(|on| if on { Protocol::On } else { Protocol::Off }))
+        Ok(evaluate::boolean(&text).map(|on| if on { ProtocolSetting::On } else { ProtocolSetting::Off }))
     }
 
     fn default_the_domains(&mut self) -> Result<(), LoadError> {
@@ -321,7 +327,7 @@ impl Loader<'_> {
         for knob in self.0.table.names_starting_with(PREFIX) {
             let Some((category, name)) = knob[PREFIX.len()..].split_once('_') else { continue };
             let at = self.origin(&knob);
-            let wanted = condition::holds(&self.text(&knob)?, &self.0.table);
+            let wanted = condition::test_condition(&self.text(&knob)?, &self.0.table);
             match wanted.and_then(|wanted| wanted.then(|| templates::find(category, name)).transpose()) {
                 Ok(Some(template)) => self.0.use_template(template, "", &at)?,
                 Ok(None) => {}
@@ -357,6 +363,6 @@ impl Loader<'_> {
     }
 }
 
-fn knob_error(name: &str, value: &str, problem: impl Display) -> Cause {
-    Cause::Knob { name: excerpt(name), value: excerpt(value), problem: problem.to_string() }
+fn knob_error(name: &str, value: &str, problem: impl Display) -> LoadProblem {
+    LoadProblem::Knob { name: excerpt(name), value: excerpt(value), problem: problem.to_string() }
 }

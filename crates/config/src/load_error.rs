@@ -3,26 +3,26 @@
 use std::{fmt, io};
 
 use crate::KnobOrigin;
-use crate::input::InputError;
-use crate::limits::{Limit, excerpt};
+use crate::input::ConfigInputError;
+use crate::limits::{ConfigLimit, excerpt};
 
 /// A config that cannot be loaded: the file and line, the cause, and the lines that led to that file.
 #[derive(Debug)]
 pub struct LoadError {
-    cause: Box<Cause>,
+    problem: Box<LoadProblem>,
     /// The line at fault, then the line that included its file, and so on.
     trail: Vec<KnobOrigin>,
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Cause {
+pub(crate) enum LoadProblem {
     #[error(
         "found no config in /etc/condor, /usr/local/etc or ~condor; \
          set CONDOR_CONFIG to a file, or to ONLY_ENV for the defaults"
     )]
     NoRootFile,
     #[error("cannot read {name}: {error}{advice}")]
-    Input { name: String, error: InputError, advice: &'static str },
+    Input { name: String, error: ConfigInputError, advice: &'static str },
     #[error("cannot write {0} for `include command into`: {1}")]
     WriteCache(String, io::Error),
     #[error("expected `NAME = value`, `use CATEGORY : Name`, `include : file` or a # comment, but found `{0}`")]
@@ -66,16 +66,16 @@ pub(crate) enum Cause {
     #[error("{0}")]
     Raised(String),
     #[error(transparent)]
-    Limit(#[from] Limit),
+    Limit(#[from] ConfigLimit),
 }
 
-impl Cause {
+impl LoadProblem {
     pub(crate) fn not_a_statement(line: &str) -> Self {
         Self::NotAStatement(excerpt(line))
     }
 
     pub(crate) fn at(self, origin: &KnobOrigin) -> LoadError {
-        LoadError::from(self).via(origin)
+        LoadError::from(self).included_from(origin)
     }
 }
 
@@ -87,11 +87,11 @@ impl LoadError {
 
     /// Whether there is no config at all, and `CONDOR_CONFIG` names none.
     pub fn is_absence(&self) -> bool {
-        matches!(*self.cause, Cause::NoRootFile)
+        matches!(*self.problem, LoadProblem::NoRootFile)
     }
 
     /// Adds the next place outwards.
-    pub(crate) fn via(mut self, origin: &KnobOrigin) -> Self {
+    pub(crate) fn included_from(mut self, origin: &KnobOrigin) -> Self {
         // A place in a template already names the line that used it.
         if !self.trail.last().is_some_and(|inner| is_template_used_at(inner, origin)) {
             self.trail.push(origin.clone());
@@ -104,22 +104,22 @@ fn is_template_used_at(inner: &KnobOrigin, outer: &KnobOrigin) -> bool {
     matches!(inner, KnobOrigin::Template { used_at, .. } if **used_at == *outer || is_template_used_at(used_at, outer))
 }
 
-impl From<Cause> for LoadError {
-    fn from(cause: Cause) -> Self {
-        Self { cause: Box::new(cause), trail: Vec::new() }
+impl From<LoadProblem> for LoadError {
+    fn from(cause: LoadProblem) -> Self {
+        Self { problem: Box::new(cause), trail: Vec::new() }
     }
 }
 
-impl From<Limit> for LoadError {
-    fn from(limit: Limit) -> Self {
-        Cause::from(limit).into()
+impl From<ConfigLimit> for LoadError {
+    fn from(limit: ConfigLimit) -> Self {
+        LoadProblem::from(limit).into()
     }
 }
 
 impl fmt::Display for LoadError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some((place, outer)) = self.trail.split_first() else { return self.cause.fmt(f) };
-        write!(f, "{place}: {}", self.cause)?;
+        let Some((place, outer)) = self.trail.split_first() else { return self.problem.fmt(f) };
+        write!(f, "{place}: {}", self.problem)?;
         outer.chunk_by(PartialEq::eq).try_for_each(|repeats| write!(f, "\n  read from {}", repeats[0]))
     }
 }

@@ -10,12 +10,12 @@ use nix::net::if_::InterfaceFlags;
 use crate::limits::excerpt;
 use crate::syntax::{comma_items, strip_prefix_ignore_case};
 
-pub(crate) struct Network {
-    interfaces: Vec<Interface>,
+pub(crate) struct HostNetwork {
+    interfaces: Vec<NetworkInterface>,
     canonical_name: OnceLock<String>,
 }
 
-struct Interface {
+struct NetworkInterface {
     name: String,
     address: IpAddr,
     up: bool,
@@ -23,14 +23,14 @@ struct Interface {
 
 /// The value of `ENABLE_IPV4` or `ENABLE_IPV6`.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Protocol {
+pub(crate) enum ProtocolSetting {
     On,
     Off,
     Auto,
 }
 
 #[derive(Debug, PartialEq)]
-pub(crate) struct Addresses {
+pub(crate) struct ChosenAddresses {
     pub(crate) v4: Option<IpAddr>,
     pub(crate) v6: Option<IpAddr>,
     /// Whichever of the two reaches further.
@@ -39,7 +39,7 @@ pub(crate) struct Addresses {
 
 /// From how far away an address can be reached, in stock's order of preference.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Reach {
+enum AddressScope {
     LinkV6,
     Loopback,
     LinkV4,
@@ -47,14 +47,14 @@ enum Reach {
     Public,
 }
 
-impl Network {
+impl HostNetwork {
     pub(crate) fn detect() -> Self {
-        let interfaces = getifaddrs().into_iter().flatten().filter_map(Interface::new).collect();
+        let interfaces = getifaddrs().into_iter().flatten().filter_map(NetworkInterface::new).collect();
         Self { interfaces, canonical_name: OnceLock::new() }
     }
 
     pub(crate) fn loopback() -> Self {
-        let interface = Interface { name: "lo".to_owned(), address: Ipv4Addr::LOCALHOST.into(), up: true };
+        let interface = NetworkInterface { name: "lo".to_owned(), address: Ipv4Addr::LOCALHOST.into(), up: true };
         Self { interfaces: vec![interface], canonical_name: "localhost".to_owned().into() }
     }
 
@@ -70,27 +70,32 @@ impl Network {
 
     /// `patterns` is `NETWORK_INTERFACE`: one address, which is taken on trust, or interface names and addresses
     /// with wildcards.
-    pub(crate) fn choose(&self, patterns: &str, v4: Protocol, v6: Protocol) -> Result<Addresses, String> {
+    pub(crate) fn choose(
+        &self,
+        patterns: &str,
+        v4: ProtocolSetting,
+        v6: ProtocolSetting,
+    ) -> Result<ChosenAddresses, String> {
         if let Ok(address) = patterns.trim_matches(['[', ']']).parse::<IpAddr>() {
             let v4 = address.is_ipv4().then_some(address);
             let v6 = address.is_ipv6().then_some(address);
-            return Ok(Addresses { v4, v6, best: address });
+            return Ok(ChosenAddresses { v4, v6, best: address });
         }
         let protocol = |address: IpAddr| if address.is_ipv4() { v4 } else { v6 };
         let mut candidates: Vec<_> = self.interfaces.iter().filter(|interface| interface.matches(patterns)).collect();
-        candidates.retain(|interface| protocol(interface.address) != Protocol::Off);
+        candidates.retain(|interface| protocol(interface.address) != ProtocolSetting::Off);
         candidates.sort_by_key(|interface| std::cmp::Reverse((interface.up, reach(interface.address))));
 
         let first = |family: fn(&IpAddr) -> bool| candidates.iter().map(|interface| interface.address).find(family);
         let firsts = [first(IpAddr::is_ipv4), first(IpAddr::is_ipv6)];
         // `auto` drops a protocol that cannot leave the host or link, if the other one can.
-        let routable = |address: IpAddr| reach(address) >= Reach::Private;
+        let routable = |address: IpAddr| reach(address) >= AddressScope::Private;
         let any_routable = firsts.into_iter().flatten().any(routable);
-        let keep = |&address: &IpAddr| routable(address) || !any_routable || protocol(address) == Protocol::On;
+        let keep = |&address: &IpAddr| routable(address) || !any_routable || protocol(address) == ProtocolSetting::On;
         let [v4, v6] = firsts.map(|address| address.filter(keep));
 
         let best = candidates.iter().map(|interface| interface.address).find(|&best| [v4, v6].contains(&Some(best)));
-        best.map(|best| Addresses { v4, v6, best }).ok_or_else(|| {
+        best.map(|best| ChosenAddresses { v4, v6, best }).ok_or_else(|| {
             let have: Vec<_> = self.interfaces.iter().map(|i| format!("{} {}", i.name, i.address)).collect();
             format!(
                 "NETWORK_INTERFACE = {} matches no address that ENABLE_IPV4 and ENABLE_IPV6 allow; this host has {}",
@@ -101,7 +106,7 @@ impl Network {
     }
 }
 
-impl Addresses {
+impl ChosenAddresses {
     /// The name that `NO_DNS` makes from an address, such as `10-0-0-1.example.org`.
     pub(crate) fn as_host_name(&self, domain: &str) -> Option<String> {
         let label = self.best.to_string().replace(['.', ':'], "-");
@@ -110,7 +115,7 @@ impl Addresses {
     }
 }
 
-impl Interface {
+impl NetworkInterface {
     fn new(found: InterfaceAddress) -> Option<Self> {
         let socket = found.address?;
         let v4 = socket.as_sockaddr_in().map(|socket| IpAddr::from(socket.ip()));
@@ -134,14 +139,14 @@ fn glob(pattern: &str, text: &str) -> bool {
     })
 }
 
-fn reach(address: IpAddr) -> Reach {
+fn reach(address: IpAddr) -> AddressScope {
     match address {
-        _ if address.is_loopback() => Reach::Loopback,
-        IpAddr::V4(v4) if v4.is_link_local() => Reach::LinkV4,
-        IpAddr::V6(v6) if v6.is_unicast_link_local() => Reach::LinkV6,
-        IpAddr::V4(v4) if v4.is_private() => Reach::Private,
-        IpAddr::V6(v6) if v6.is_unique_local() => Reach::Private,
-        _ => Reach::Public,
+        _ if address.is_loopback() => AddressScope::Loopback,
+        IpAddr::V4(v4) if v4.is_link_local() => AddressScope::LinkV4,
+        IpAddr::V6(v6) if v6.is_unicast_link_local() => AddressScope::LinkV6,
+        IpAddr::V4(v4) if v4.is_private() => AddressScope::Private,
+        IpAddr::V6(v6) if v6.is_unique_local() => AddressScope::Private,
+        _ => AddressScope::Public,
     }
 }
 
@@ -150,7 +155,7 @@ mod tests {
     use super::Protocol::{Auto, Off, On};
     use super::*;
 
-    fn chosen(patterns: &str, v4: Protocol, v6: Protocol) -> Result<String, String> {
+    fn chosen(patterns: &str, v4: ProtocolSetting, v6: ProtocolSetting) -> Result<String, String> {
         let interfaces = [
             ("lo", "127.0.0.1", true),
             ("old0", "198.51.100.1", false),
@@ -161,9 +166,13 @@ mod tests {
             ("eth0", "fe80::5", true),
             ("eth1", "2001:db8::7", true),
         ]
-        .map(|(name, address, up)| Interface { name: name.to_owned(), address: address.parse().unwrap(), up });
-        let network = Network { interfaces: interfaces.into(), canonical_name: OnceLock::new() };
-        let Addresses { v4, v6, .. } = network.choose(patterns, v4, v6)?;
+        .map(|(name, address, up)| NetworkInterface {
+            name: name.to_owned(),
+            address: address.parse().unwrap(),
+            up,
+        });
+        let network = HostNetwork { interfaces: interfaces.into(), canonical_name: OnceLock::new() };
+        let ChosenAddresses { v4, v6, .. } = network.choose(patterns, v4, v6)?;
         Ok([v4, v6].into_iter().flatten().map(|address| address.to_string()).collect::<Vec<_>>().join(" "))
     }
 

@@ -11,7 +11,7 @@ use crate::syntax::leading_integer;
 
 type Knobs = Vec<(&'static str, String)>;
 
-pub(crate) struct Platform {
+pub(crate) struct HostPlatform {
     /// Known before the first file is read. A file may replace them.
     pub(crate) system: Knobs,
     /// Set after the last file is read.
@@ -23,7 +23,7 @@ pub(crate) struct Platform {
     pub(crate) user_home: Option<PathBuf>,
 }
 
-impl Platform {
+impl HostPlatform {
     pub(crate) fn detect() -> Self {
         let condor_home = User::from_name("condor").ok().flatten().map(|condor| condor.dir);
         let tilde = condor_home.as_ref().map(|home| ("TILDE", home.display().to_string()));

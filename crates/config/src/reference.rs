@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use crate::functions::Function;
-use crate::limits::{Budget, Limit};
+use crate::functions::MacroFunction;
+use crate::limits::{ConfigLimit, WorkBudget};
 use crate::syntax::is_name_byte;
 
-pub(crate) struct Reference<'a> {
-    pub(crate) function: Option<Function<'a>>,
+pub(crate) struct MacroReference<'a> {
+    pub(crate) function: Option<MacroFunction<'a>>,
     /// What stands between the parentheses.
     pub(crate) body: &'a str,
     pub(crate) span: Range<usize>,
@@ -15,14 +15,14 @@ pub(crate) struct Reference<'a> {
     pub(crate) resume: usize,
 }
 
-impl<'a> Reference<'a> {
+impl<'a> MacroReference<'a> {
     /// The first reference at or after `from` that is `wanted`. A `$` that starts no reference is plain text.
     pub(crate) fn find(
         text: &'a str,
         from: usize,
-        budget: &mut Budget,
+        budget: &mut WorkBudget,
         wanted: impl Fn(&Self) -> bool,
-    ) -> Result<Option<Self>, Limit> {
+    ) -> Result<Option<Self>, ConfigLimit> {
         let mut next = from;
         let mut resume = from;
         let mut seen_up_to = from;
@@ -34,12 +34,12 @@ impl<'a> Reference<'a> {
             let word_start = dollar + if text[dollar..].starts_with("$$") { 2 } else { 1 };
             let open = skip(text, word_start, |byte| byte.is_ascii_alphanumeric() || byte == b'_');
             let word = &text[dollar + 1..open];
-            let function = Function::named(word);
+            let function = MacroFunction::named(word);
             let mut stop = open;
             next = open;
             if text[open..].starts_with('(') && (word.is_empty() || function.is_some()) {
                 stop = match function {
-                    None | Some(Function::Env) => end_of_name_and_default(text, open + 1),
+                    None | Some(MacroFunction::Env) => end_of_name_and_default(text, open + 1),
                     Some(_) => skip(text, open + 1, |byte| byte != b')'),
                 };
                 if text[stop..].starts_with(')') {

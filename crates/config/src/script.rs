@@ -3,37 +3,37 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::condition::Branches;
-use crate::expand::Expander;
-use crate::input::Output;
-use crate::limits::{Budget, excerpt};
-use crate::load_error::Cause;
-use crate::reader::Reader;
-use crate::syntax::Lines;
-use crate::table::{JobScope, Table};
+use crate::condition::OpenConditions;
+use crate::expand::MacroExpander;
+use crate::input::CommandOutput;
+use crate::limits::{WorkBudget, excerpt};
+use crate::load_error::LoadProblem;
+use crate::reader::ConfigReader;
+use crate::syntax::ConfigLines;
+use crate::table::{KnobTable, SubmitScope};
 use crate::{ConfigSource, KnobOrigin, LoadError, RawKnob};
 
 /// The macros of a submit description, which is read from one `queue` statement to the next.
 pub struct SubmitMacros<'a> {
-    reader: Reader<'a>,
+    reader: ConfigReader<'a>,
     file: Arc<str>,
-    lines: Lines<'a>,
-    branches: Branches,
+    lines: ConfigLines<'a>,
+    branches: OpenConditions,
 }
 
 impl<'a> SubmitMacros<'a> {
     /// Only the environment of `source` is used.
     pub fn new(source: &'a ConfigSource, file: &str, text: &'a str) -> Self {
-        let mut table = Table::new("", None);
-        table.job = Some(JobScope::default());
-        let reader = Reader::new(source, table);
-        Self { reader, file: file.into(), lines: Lines::new(text), branches: Branches::default() }
+        let mut table = KnobTable::new("", None);
+        table.submit_scope = Some(SubmitScope::default());
+        let reader = ConfigReader::new(source, table);
+        Self { reader, file: file.into(), lines: ConfigLines::new(text), branches: OpenConditions::default() }
     }
 
     /// Carries out the lines up to the next `queue`. It gives the rest of that line, unexpanded, and its place.
     pub fn next_queue(&mut self) -> Result<Option<(String, KnobOrigin)>, LoadError> {
         let origin = |line| KnobOrigin::Line { file: self.file.clone(), line };
-        self.reader.until_queue(&mut self.lines, &mut self.branches, &origin)
+        self.reader.read_until_queue(&mut self.lines, &mut self.branches, &origin)
     }
 
     /// The next line that is neither blank nor a comment. It is not carried out.
@@ -44,12 +44,15 @@ impl<'a> SubmitMacros<'a> {
     /// As a line `name = value` at `origin` would.
     pub fn assign(&mut self, name: &str, value: &str, origin: &KnobOrigin) -> Result<(), LoadError> {
         let name = self.reader.name(name, origin).map_err(|cause| cause.at(origin))?;
-        self.reader.assign(&name, value, origin).map_err(|limit| Cause::from(limit).at(origin))
+        self.reader.assign(&name, value, origin).map_err(|limit| LoadProblem::from(limit).at(origin))
     }
 
     /// Sets a variable of the `queue` statement at `origin`. Unlike a line, it may be set any number of times.
     pub fn bind(&mut self, name: &str, value: &str, origin: &KnobOrigin) -> Result<(), LoadError> {
-        self.reader.table.set(name, value.to_owned(), origin.clone()).map_err(|limit| Cause::from(limit).at(origin))
+        self.reader
+            .table
+            .set(name, value.to_owned(), origin.clone())
+            .map_err(|limit| LoadProblem::from(limit).at(origin))
     }
 
     /// What `name` stands for unless it is assigned.
@@ -71,16 +74,16 @@ impl<'a> SubmitMacros<'a> {
 
     /// An error is blamed on `origin`.
     pub fn expand(&self, text: &str, origin: &KnobOrigin) -> Result<String, LoadError> {
-        let mut budget = Budget::for_knob();
-        let mut expander = Expander::new(&self.reader.table, self.reader.source, &mut budget);
-        let value = expander.expand(text).map_err(|limit| Cause::from(limit).at(origin))?;
-        expander.into_fault().map_or(Ok(value), |fault| Err(Cause::Raised(fault).at(origin)))
+        let mut budget = WorkBudget::for_knob();
+        let mut expander = MacroExpander::new(&self.reader.table, self.reader.source, &mut budget);
+        let value = expander.expand(text).map_err(|limit| LoadProblem::from(limit).at(origin))?;
+        expander.into_first_error().map_or(Ok(value), |fault| Err(LoadProblem::Raised(fault).at(origin)))
     }
 
     /// What a command prints. It is run as `include command` runs one, but it must succeed.
     pub fn output_of(&mut self, command: &str, origin: &KnobOrigin) -> Result<String, LoadError> {
-        let text = self.reader.run(command).and_then(Output::if_successful);
-        text.map_err(|error| Cause::Input { name: excerpt(command), error, advice: "" }.at(origin))
+        let text = self.reader.run(command).and_then(CommandOutput::if_successful);
+        text.map_err(|error| LoadProblem::Input { name: excerpt(command), error, advice: "" }.at(origin))
     }
 
     pub fn origin(&self, name: &str) -> Option<&KnobOrigin> {
@@ -107,7 +110,7 @@ impl<'a> SubmitMacros<'a> {
         self.reader.source.environment().iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
-    fn scope(&mut self) -> &mut JobScope {
-        self.reader.table.job.get_or_insert_default()
+    fn scope(&mut self) -> &mut SubmitScope {
+        self.reader.table.submit_scope.get_or_insert_default()
     }
 }

@@ -1,30 +1,30 @@
 //! From text to lines, from a line to a statement, and from a value to its items.
 
 use crate::limits::excerpt;
-use crate::load_error::Cause;
+use crate::load_error::LoadProblem;
 
 /// The lines of a file, trimmed and joined at backslashes, without comments and blank lines.
-pub(crate) struct Lines<'a> {
+pub(crate) struct ConfigLines<'a> {
     physical: std::iter::Enumerate<std::str::SplitInclusive<'a, char>>,
     /// After `#opt:oldcomment`, backslashes join lines before comments are recognised.
     old_comments: bool,
     /// After `#opt:strict`, a colon no longer assigns.
-    pub(crate) strict: bool,
+    pub(crate) is_strict: bool,
 }
 
-pub(crate) struct Line {
+pub(crate) struct ConfigLine {
     /// Of the first physical line, counted from 1.
     pub(crate) number: usize,
     pub(crate) text: String,
 }
 
-impl<'a> Lines<'a> {
+impl<'a> ConfigLines<'a> {
     pub(crate) fn new(text: &'a str) -> Self {
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
-        Self { physical: text.split_inclusive('\n').enumerate(), old_comments: false, strict: false }
+        Self { physical: text.split_inclusive('\n').enumerate(), old_comments: false, is_strict: false }
     }
 
-    fn joined(&mut self) -> Option<Line> {
+    fn joined(&mut self) -> Option<ConfigLine> {
         let (index, mut physical) = self.physical.next()?;
         let mut text = String::new();
         loop {
@@ -46,21 +46,21 @@ impl<'a> Lines<'a> {
             let Some((_, next)) = self.physical.next() else { break };
             physical = next;
         }
-        Some(Line { number: index + 1, text })
+        Some(ConfigLine { number: index + 1, text })
     }
 }
 
-impl Iterator for Lines<'_> {
-    type Item = Line;
+impl Iterator for ConfigLines<'_> {
+    type Item = ConfigLine;
 
-    fn next(&mut self) -> Option<Line> {
+    fn next(&mut self) -> Option<ConfigLine> {
         loop {
             let line = self.joined()?;
             match line.text.strip_prefix('#').map(str::to_ascii_lowercase).as_deref() {
                 None if !line.text.is_empty() => return Some(line),
                 Some("opt:oldcomment") => self.old_comments = true,
                 Some("opt:newcomment") => self.old_comments = false,
-                Some("opt:strict") => self.strict = true,
+                Some("opt:strict") => self.is_strict = true,
                 _ => {}
             }
         }
@@ -68,7 +68,7 @@ impl Iterator for Lines<'_> {
 }
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Statement<'a> {
+pub(crate) enum ConfigStatement<'a> {
     /// `NAME = value`, or `NAME : value` as it was once written.
     Assign {
         name: &'a str,
@@ -91,7 +91,7 @@ pub(crate) enum Statement<'a> {
         templates: &'a str,
     },
     Include {
-        options: Include<'a>,
+        options: IncludeOptions<'a>,
         target: &'a str,
     },
     Error {
@@ -105,16 +105,16 @@ pub(crate) enum Statement<'a> {
 }
 
 #[derive(Debug, Default, PartialEq)]
-pub(crate) struct Include<'a> {
-    pub(crate) optional: bool,
-    pub(crate) command: bool,
+pub(crate) struct IncludeOptions<'a> {
+    pub(crate) is_optional: bool,
+    pub(crate) is_command: bool,
     /// The file that keeps the command's output. While it exists, the command is not run.
     pub(crate) cache: Option<&'a str>,
 }
 
-impl<'a> Statement<'a> {
-    pub(crate) fn parse(line: &'a str) -> Result<Self, Cause> {
-        let malformed = || Cause::not_a_statement(line);
+impl<'a> ConfigStatement<'a> {
+    pub(crate) fn parse(line: &'a str) -> Result<Self, LoadProblem> {
+        let malformed = || LoadProblem::not_a_statement(line);
         let Some(end_of_name) = line.find(|c: char| c.is_ascii_whitespace() || c == '=' || c == ':') else {
             return if line.starts_with('[') { Ok(Self::Section) } else { Err(malformed()) };
         };
@@ -133,21 +133,22 @@ impl<'a> Statement<'a> {
         })
     }
 
-    pub(crate) fn parse_submit(line: &'a str) -> Result<Self, Cause> {
+    pub(crate) fn parse_submit(line: &'a str) -> Result<Self, LoadProblem> {
         match Self::parse(line) {
-            Ok(Self::Use { .. }) => Err(Cause::SubmitTemplate),
-            Ok(Self::Assign { with_colon: true, .. } | Self::Section) | Err(Cause::NotAStatement(_)) => {
-                let oddity = line.chars().find_map(crate::reader::oddity).map(|oddity| format!("; it has {oddity}"));
-                Err(Cause::NotASubmitStatement(excerpt(line), oddity.unwrap_or_default()))
+            Ok(Self::Use { .. }) => Err(LoadProblem::SubmitTemplate),
+            Ok(Self::Assign { with_colon: true, .. } | Self::Section) | Err(LoadProblem::NotAStatement(_)) => {
+                let oddity =
+                    line.chars().find_map(crate::reader::look_alike_problem).map(|oddity| format!("; it has {oddity}"));
+                Err(LoadProblem::NotASubmitStatement(excerpt(line), oddity.unwrap_or_default()))
             }
             other => other,
         }
     }
 
-    fn with_colon(name: &'a str, words: &'a str, value: &'a str) -> Result<Self, Cause> {
+    fn with_colon(name: &'a str, words: &'a str, value: &'a str) -> Result<Self, LoadProblem> {
         Ok(match name.strip_prefix('@').unwrap_or(name).to_ascii_lowercase().as_str() {
             "use" => Self::Use { category: words, templates: value },
-            "include" => Self::Include { options: Include::parse(words)?, target: value },
+            "include" => Self::Include { options: IncludeOptions::parse(words)?, target: value },
             "error" => Self::Error { message: value },
             "warning" => Self::Warning { message: value },
             _ => Self::Assign { name, value, with_colon: true },
@@ -155,16 +156,18 @@ impl<'a> Statement<'a> {
     }
 }
 
-impl<'a> Include<'a> {
-    fn parse(text: &'a str) -> Result<Self, Cause> {
+impl<'a> IncludeOptions<'a> {
+    fn parse(text: &'a str) -> Result<Self, LoadProblem> {
         let mut words = text.split_ascii_whitespace().peekable();
         let mut take = |allowed: &[&str]| words.next_if(|word| allowed.iter().any(|a| a.eq_ignore_ascii_case(word)));
         let optional = take(&["ifexist", "ifexists"]).is_some();
         let command = take(&["command", "output"]).is_some();
         let cached = command && take(&["into"]).is_some();
         match (cached, words.next()) {
-            (true, cache @ Some(_)) | (false, cache @ None) => Ok(Self { optional, command, cache }),
-            _ => Err(Cause::IncludeOptions),
+            (true, cache @ Some(_)) | (false, cache @ None) => {
+                Ok(Self { is_optional: optional, is_command: command, cache })
+            }
+            _ => Err(LoadProblem::IncludeOptions),
         }
     }
 }

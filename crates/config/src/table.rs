@@ -4,40 +4,40 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::limits::{Limit, MAX_TABLE_BYTES};
+use crate::limits::{ConfigLimit, MAX_TABLE_BYTES};
 use crate::syntax::strip_prefix_ignore_case;
 use crate::{KnobOrigin, RawKnob, defaults};
 
-pub(crate) struct Table {
+pub(crate) struct KnobTable {
     subsystem: String,
     local_name: Option<String>,
     /// By upper-case name.
-    entries: HashMap<String, Entry>,
+    entries: HashMap<String, KnobEntry>,
     bytes: usize,
     /// Only a submit description has one.
-    pub(crate) job: Option<JobScope>,
+    pub(crate) submit_scope: Option<SubmitScope>,
 }
 
 /// What the macros of a submit description see in place of the config's prefixes and defaults.
 #[derive(Default)]
-pub(crate) struct JobScope {
+pub(crate) struct SubmitScope {
     /// By upper-case name.
     pub(crate) defaults: HashMap<String, String>,
     /// Where `$Ff()` starts from.
     pub(crate) folder: PathBuf,
 }
 
-struct Entry {
+struct KnobEntry {
     name: String,
     raw: String,
     origin: KnobOrigin,
-    read: AtomicBool,
+    was_read: AtomicBool,
 }
 
-impl Table {
+impl KnobTable {
     pub(crate) fn new(subsystem: &str, local_name: Option<&str>) -> Self {
         let local_name = local_name.filter(|name| !name.is_empty()).map(str::to_owned);
-        Self { subsystem: subsystem.to_owned(), local_name, entries: HashMap::new(), bytes: 0, job: None }
+        Self { subsystem: subsystem.to_owned(), local_name, entries: HashMap::new(), bytes: 0, submit_scope: None }
     }
 
     pub(crate) fn subsystem(&self) -> &str {
@@ -48,25 +48,25 @@ impl Table {
         self.local_name.as_deref()
     }
 
-    pub(crate) fn set(&mut self, name: &str, raw: String, origin: KnobOrigin) -> Result<(), Limit> {
-        let entry = Entry { name: name.to_owned(), raw, origin, read: AtomicBool::new(false) };
+    pub(crate) fn set(&mut self, name: &str, raw: String, origin: KnobOrigin) -> Result<(), ConfigLimit> {
+        let entry = KnobEntry { name: name.to_owned(), raw, origin, was_read: AtomicBool::new(false) };
         self.bytes += entry.bytes();
         if let Some(old) = self.entries.insert(name.to_ascii_uppercase(), entry) {
             self.bytes -= old.bytes();
         }
-        if self.bytes > MAX_TABLE_BYTES { Err(Limit::TableSize) } else { Ok(()) }
+        if self.bytes > MAX_TABLE_BYTES { Err(ConfigLimit::TableSize) } else { Ok(()) }
     }
 
     /// The unexpanded value. Every spelling of the name counts as read, since the knob itself is honoured.
     pub(crate) fn read(&self, name: &str) -> Option<&str> {
-        if let Some(job) = &self.job {
+        if let Some(job) = &self.submit_scope {
             let key = name.to_ascii_uppercase();
-            let entry = self.entries.get(&key).inspect(|entry| entry.read.store(true, Ordering::Relaxed));
+            let entry = self.entries.get(&key).inspect(|entry| entry.was_read.store(true, Ordering::Relaxed));
             return entry.map(|entry| &entry.raw).or_else(|| job.defaults.get(&key)).map(String::as_str);
         }
         let mut found = None;
         for key in self.keys(name) {
-            let entry = self.entries.get(&key).inspect(|entry| entry.read.store(true, Ordering::Relaxed));
+            let entry = self.entries.get(&key).inspect(|entry| entry.was_read.store(true, Ordering::Relaxed));
             found = found.or(entry.map(|entry| entry.raw.as_str())).or_else(|| Some(&defaults::find(&key)?.raw));
         }
         found
@@ -116,7 +116,7 @@ impl Table {
     }
 
     pub(crate) fn unread(&self) -> Vec<RawKnob> {
-        let unread = |entry: &Entry| entry.origin.is_administrator() && !entry.read.load(Ordering::Relaxed);
+        let unread = |entry: &KnobEntry| entry.origin.is_administrator() && !entry.was_read.load(Ordering::Relaxed);
         let sorted: BTreeMap<_, _> = self.entries.iter().filter(|(_, entry)| unread(entry)).collect();
         sorted.into_values().map(|entry| self.setting(entry)).collect()
     }
@@ -128,14 +128,14 @@ impl Table {
     }
 
     pub(crate) fn was_read(&self, name: &str) -> bool {
-        self.entries.get(&name.to_ascii_uppercase()).is_some_and(|entry| entry.read.load(Ordering::Relaxed))
+        self.entries.get(&name.to_ascii_uppercase()).is_some_and(|entry| entry.was_read.load(Ordering::Relaxed))
     }
 
     pub(crate) fn is_set_with_own_prefix(&self, name: &str) -> bool {
         self.keys(name).any(|key| key.len() > name.len() && self.entries.contains_key(&key))
     }
 
-    fn setting(&self, entry: &Entry) -> RawKnob {
+    fn setting(&self, entry: &KnobEntry) -> RawKnob {
         let bare = entry.name.rsplit('.').next().unwrap_or_default();
         let default = self.default_for(&entry.name).or_else(|| self.default_for(bare)).map(str::to_owned);
         RawKnob { name: entry.name.clone(), raw: entry.raw.clone(), origin: entry.origin.clone(), default }
@@ -155,7 +155,7 @@ impl Table {
     }
 }
 
-impl Entry {
+impl KnobEntry {
     fn bytes(&self) -> usize {
         size_of::<(String, Self)>() + 2 * self.name.len() + self.raw.len()
     }

@@ -2,11 +2,11 @@
 
 use std::sync::LazyLock;
 
-use crate::limits::{Limit, MAX_VALUE_BYTES, excerpt};
-use crate::load_error::Cause;
+use crate::limits::{ConfigLimit, MAX_VALUE_BYTES, excerpt};
+use crate::load_error::LoadProblem;
 use crate::syntax::comma_items;
 
-pub(crate) struct Template {
+pub(crate) struct ConfigTemplate {
     /// `CATEGORY:Name`
     pub(crate) title: &'static str,
     category: &'static str,
@@ -14,27 +14,30 @@ pub(crate) struct Template {
     body: &'static str,
 }
 
-pub(crate) fn find(category: &str, name: &str) -> Result<&'static Template, Cause> {
+pub(crate) fn find(category: &str, name: &str) -> Result<&'static ConfigTemplate, LoadProblem> {
     in_category(category).find(|template| template.is_named(name)).ok_or_else(|| {
         let names: Vec<_> = in_category(category).map(|template| template.name).collect();
         if names.is_empty() {
-            Cause::UnknownCategory(excerpt(category))
+            LoadProblem::UnknownCategory(excerpt(category))
         } else {
-            Cause::UnknownTemplate { category: category.to_owned(), name: excerpt(name), known: names.join(", ") }
+            LoadProblem::UnknownTemplate { category: category.to_owned(), name: excerpt(name), known: names.join(", ") }
         }
     })
 }
 
-pub(crate) fn in_category(category: &str) -> impl Iterator<Item = &'static Template> {
+pub(crate) fn in_category(category: &str) -> impl Iterator<Item = &'static ConfigTemplate> {
     TEMPLATES.iter().filter(move |template| template.category.eq_ignore_ascii_case(category))
 }
 
 /// The templates that `Name, Other(a, b)` names, each with its arguments.
-pub(crate) fn calls<'a>(category: &str, mut list: &'a str) -> Result<Vec<(&'static Template, &'a str)>, Cause> {
+pub(crate) fn calls<'a>(
+    category: &str,
+    mut list: &'a str,
+) -> Result<Vec<(&'static ConfigTemplate, &'a str)>, LoadProblem> {
     if list.len() > MAX_VALUE_BYTES {
-        return Err(Limit::ValueSize.into());
+        return Err(ConfigLimit::ValueSize.into());
     }
-    in_category(category).next().ok_or_else(|| Cause::UnknownCategory(excerpt(category)))?;
+    in_category(category).next().ok_or_else(|| LoadProblem::UnknownCategory(excerpt(category)))?;
     let is_gap = |c: char| c == ',' || c.is_ascii_whitespace();
     let mut calls = Vec::new();
     // As in stock, a name without parentheses gets the arguments of the name before it.
@@ -47,13 +50,13 @@ pub(crate) fn calls<'a>(category: &str, mut list: &'a str) -> Result<Vec<(&'stat
         }
         list = rest.trim_ascii_start();
         if let Some(inside) = list.strip_prefix('(') {
-            (arguments, list) = split_at_close(inside).ok_or_else(|| Cause::UnclosedArguments(excerpt(name)))?;
+            (arguments, list) = split_at_close(inside).ok_or_else(|| LoadProblem::UnclosedArguments(excerpt(name)))?;
         }
         calls.push((find(category, name)?, arguments));
     }
 }
 
-impl Template {
+impl ConfigTemplate {
     pub(crate) fn is_named(&self, name: &str) -> bool {
         self.name.eq_ignore_ascii_case(name)
     }
@@ -118,11 +121,11 @@ fn split_at_close(text: &str) -> Option<(&str, &str)> {
     None
 }
 
-static TEMPLATES: LazyLock<Vec<Template>> = LazyLock::new(|| {
+static TEMPLATES: LazyLock<Vec<ConfigTemplate>> = LazyLock::new(|| {
     let parse = |section: &'static str| {
         let (title, body) = section.split_once(']')?;
         let (category, name) = title.split_once(':')?;
-        Some(Template { title, category, name, body })
+        Some(ConfigTemplate { title, category, name, body })
     };
     let sections = include_str!("../data/templates.txt").split("\n[").skip(1);
     sections.map(|section| parse(section).expect("each template starts with [CATEGORY:Name]")).collect()
