@@ -9,7 +9,7 @@ use crate::expand::MacroExpander;
 use crate::limits::WorkBudget;
 use crate::load::{self, LoadedConfig};
 use crate::syntax::list_items;
-use crate::{BadKnob, ConfigSource, FromKnob, LoadError, RawKnob, knob};
+use crate::{BadKnob, BadValue, ConfigSource, FromKnob, LoadError, RawKnob, knob};
 
 /// The config as one daemon or tool reads it. Immutable, and cheap to clone.
 ///
@@ -195,7 +195,7 @@ impl Config {
         self.convert(name, &value, T::from_knob)
     }
 
-    fn convert<T>(&self, name: &str, value: &str, parse: fn(&str) -> Result<T, String>) -> Result<T, BadKnob> {
+    fn convert<T>(&self, name: &str, value: &str, parse: fn(&str) -> Result<T, BadValue>) -> Result<T, BadKnob> {
         parse(value).map_err(|problem| BadKnob::new(name, self.explain(name), Some(value), problem))
     }
 

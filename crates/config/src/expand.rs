@@ -3,14 +3,15 @@
 //! The language is defined by rewriting: replace the first reference, then look at the result again. That is
 //! why a name can be built from other macros, and why a default is expanded only when it is used.
 
+mod functions;
+
 use std::borrow::Cow;
 
 use eyrie_classad::{path_from_text, text_from_os};
 
 use crate::ConfigSource;
-use crate::functions::{self, MacroFunction};
 use crate::limits::{ConfigLimit, MAX_FUNCTION_DEPTH, MAX_MACRO_DEPTH, MAX_VALUE_BYTES, WorkBudget, excerpt};
-use crate::reference::MacroReference;
+use crate::reference::{MacroFunction, MacroReference};
 use crate::table::KnobTable;
 
 pub(crate) struct MacroExpander<'a> {
@@ -62,15 +63,15 @@ impl<'a> MacroExpander<'a> {
         self.first_error
     }
 
-    pub(crate) fn report(&mut self, fault: String) {
-        self.first_error.get_or_insert(fault);
+    pub(crate) fn report(&mut self, problem: String) {
+        self.first_error.get_or_insert(problem);
     }
 
     pub(crate) fn variable(&self, name: &str) -> Option<&'a str> {
         self.source.variable(name)
     }
 
-    /// Unchanged in a config, which has no folder to start from.
+    /// The path from a submit description's folder. It is unchanged in a config, which has no folder to start from.
     pub(crate) fn full_path(&self, path: &str) -> String {
         self.table
             .submit_scope

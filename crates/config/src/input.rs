@@ -33,7 +33,7 @@ pub(crate) enum ConfigInputError {
     CarriageReturns,
     #[error("it is a pipe, which could block for ever; use a file, or `include command`")]
     Pipe,
-    #[error("the config's commands did not finish within {} s; make this one faster", COMMAND_TIME.as_secs())]
+    #[error("the config's commands did not finish within {} s; make this one faster", COMMANDS_TIMEOUT.as_secs())]
     TimedOut,
     #[error("the command failed ({0}); run it by hand to see why")]
     Failed(ExitStatus),

@@ -4,15 +4,36 @@ use std::fmt::{self, Display};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use eyrie_classad::Expr;
+use eyrie_classad::{Expr, SyntaxError};
 
 use crate::limits::excerpt;
 use crate::{KnobOrigin, RawKnob, evaluate};
 
 /// A type that [`Config::optional`](crate::Config::optional) can return.
 pub trait FromKnob: Sized {
-    /// Converts an expanded value that is not empty. The error says what was expected.
-    fn from_knob(value: &str) -> Result<Self, String>;
+    /// Converts an expanded value that is not empty.
+    fn from_knob(value: &str) -> Result<Self, BadValue>;
+}
+
+/// What a value should have been.
+#[derive(Debug, thiserror::Error)]
+pub enum BadValue {
+    #[error("expected true or false")]
+    Boolean,
+    #[error("expected a whole number, or an expression that gives one")]
+    Integer,
+    #[error("expected a whole number from 0 to 65535")]
+    Port,
+    #[error("expected a whole number, 0 or more")]
+    Count,
+    #[error("expected a number, or an expression that gives one")]
+    Real,
+    #[error("expected a size, such as 4096 or 10 Mb")]
+    Size,
+    #[error("expected a number of seconds from 0 to {}, without a unit", u32::MAX)]
+    Seconds,
+    #[error("expected a ClassAd expression: {0}")]
+    Expression(SyntaxError),
 }
 
 /// A knob whose value cannot be used: its name and value, where it was set, and the problem.
@@ -55,65 +76,65 @@ impl Display for BadKnob {
 impl std::error::Error for BadKnob {}
 
 impl FromKnob for String {
-    fn from_knob(value: &str) -> Result<Self, String> {
+    fn from_knob(value: &str) -> Result<Self, BadValue> {
         Ok(value.to_owned())
     }
 }
 
 impl FromKnob for PathBuf {
-    fn from_knob(value: &str) -> Result<Self, String> {
+    fn from_knob(value: &str) -> Result<Self, BadValue> {
         Ok(eyrie_classad::path_from_text(value))
     }
 }
 
 impl FromKnob for bool {
-    fn from_knob(value: &str) -> Result<Self, String> {
-        evaluate::boolean(value).ok_or_else(|| "expected true or false".to_owned())
+    fn from_knob(value: &str) -> Result<Self, BadValue> {
+        evaluate::boolean(value).ok_or(BadValue::Boolean)
     }
 }
 
 impl FromKnob for i64 {
-    fn from_knob(value: &str) -> Result<Self, String> {
-        evaluate::integer(value).ok_or_else(|| "expected a whole number, or an expression that gives one".to_owned())
+    fn from_knob(value: &str) -> Result<Self, BadValue> {
+        evaluate::integer(value).ok_or(BadValue::Integer)
     }
 }
 
 impl FromKnob for u16 {
-    fn from_knob(value: &str) -> Result<Self, String> {
-        unsigned(value).ok_or_else(|| "expected a whole number from 0 to 65535".to_owned())
+    fn from_knob(value: &str) -> Result<Self, BadValue> {
+        unsigned(value).ok_or(BadValue::Port)
     }
 }
 
 impl FromKnob for usize {
-    fn from_knob(value: &str) -> Result<Self, String> {
-        unsigned(value).ok_or_else(|| "expected a whole number, 0 or more".to_owned())
+    fn from_knob(value: &str) -> Result<Self, BadValue> {
+        unsigned(value).ok_or(BadValue::Count)
     }
 }
 
 impl FromKnob for f64 {
-    fn from_knob(value: &str) -> Result<Self, String> {
+    fn from_knob(value: &str) -> Result<Self, BadValue> {
         let number = evaluate::real(value).filter(|number| !number.is_nan());
-        number.ok_or_else(|| "expected a number, or an expression that gives one".to_owned())
+        number.ok_or(BadValue::Real)
     }
 }
 
 impl FromKnob for Duration {
-    fn from_knob(value: &str) -> Result<Self, String> {
+    fn from_knob(value: &str) -> Result<Self, BadValue> {
         // The bound keeps `now + duration` from overflowing in a caller.
         let seconds = unsigned::<u32>(value).map(|seconds| Self::from_secs(seconds.into()));
-        seconds.ok_or_else(|| format!("expected a number of seconds from 0 to {}, without a unit", u32::MAX))
+        seconds.ok_or(BadValue::Seconds)
     }
 }
 
 impl FromKnob for Expr {
-    fn from_knob(value: &str) -> Result<Self, String> {
-        Self::parse(value).map_err(|error| format!("expected a ClassAd expression: {error}"))
+    fn from_knob(value: &str) -> Result<Self, BadValue> {
+        Self::parse(value).map_err(BadValue::Expression)
     }
 }
 
-pub(crate) fn bytes(value: &str) -> Result<u64, String> {
+pub(crate) fn bytes(value: &str) -> Result<u64, BadValue> {
     let size = with_unit(value.trim_ascii()).or_else(|| unsigned(value));
-    size.ok_or_else(|| "expected a size, such as 4096 or 10 Mb".to_owned())
+    size.ok_or(BadValue::Size)
 }
 
 fn with_unit(value: &str) -> Option<u64> {
@@ -146,7 +167,7 @@ mod tests {
     fn sizes_have_binary_units() {
         for (text, size) in [("0", 0), ("10 Mb", 10 << 20), ("2GiB", 2 << 30), ("1 M", 1 << 20), ("128*1024", 1 << 17)]
         {
-            assert_eq!(bytes(text), Ok(size), "{text}");
+            assert_eq!(bytes(text).ok(), Some(size), "{text}");
         }
     }
 

@@ -10,6 +10,10 @@
 //! assert_eq!(config.seconds("QUERY_TIMEOUT")?.as_secs(), 120);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! `load` puts the sources in order. The `reader` carries out each file's statements (`syntax`, `condition`, `templates`), and
+//! keeps the knobs unexpanded in the `table`, above the `defaults`. A knob is `expand`ed when it is asked for, and `knob` gives it
+//! a type.
 
 mod condition;
 mod config;
@@ -18,7 +22,6 @@ mod evaluate;
 mod expand;
 mod filename;
 mod finding;
-mod functions;
 mod input;
 mod knob;
 mod limits;
@@ -39,7 +42,7 @@ mod words;
 pub use config::{Config, LenientValue};
 pub use finding::{ConfigFinding, Severity};
 pub use input::read_text;
-pub use knob::{BadKnob, FromKnob};
+pub use knob::{BadKnob, BadValue, FromKnob};
 pub use load_error::LoadError;
 pub use script::SubmitMacros;
 pub use setting::{KnobOrigin, RawKnob};

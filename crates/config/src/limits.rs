@@ -8,7 +8,7 @@ pub(crate) const MAX_FILE_BYTES: usize = 16 * MIB;
 pub(crate) const MAX_VALUE_BYTES: usize = 4 * MIB;
 pub(crate) const MAX_TABLE_BYTES: usize = 64 * MIB;
 pub(crate) const MAX_FILES: usize = 10_000;
-/// Stock's limit.
+/// The same as in HTCondor.
 pub(crate) const MAX_INCLUDE_DEPTH: usize = 20;
 pub(crate) const MAX_MACRO_DEPTH: usize = 1_000;
 /// Lower than the depth of macros, because each level takes stack.
@@ -39,7 +39,7 @@ pub(crate) enum ConfigLimit {
 
 /// Work that may still be done, counted in steps rather than time so that a busy host gives the same answer.
 pub(crate) struct WorkBudget {
-    /// In bytes examined one at a time.
+    /// The work that is left, in bytes examined one at a time.
     left: usize,
     /// A backstop for ClassAd expressions, whose steps are not counted here.
     deadline: Instant,

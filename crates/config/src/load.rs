@@ -13,7 +13,7 @@ use pcre2::bytes::Regex;
 use crate::input::ConfigInputError;
 use crate::limits::{MAX_FILES, excerpt};
 use crate::load_error::LoadProblem;
-use crate::network::{ChosenAddresses, ProtocolSetting};
+use crate::network::{ChosenAddresses, NoAddress, ProtocolSetting};
 use crate::reader::{ConfigReader, IfAbsent};
 use crate::source::RootConfig;
 use crate::syntax::{leading_integer, list_items, strip_prefix_ignore_case};
@@ -296,7 +296,7 @@ impl ConfigLoader<'_> {
         Ok(())
     }
 
-    fn addresses(&mut self) -> Result<Result<ChosenAddresses, String>, LoadError> {
+    fn addresses(&mut self) -> Result<Result<ChosenAddresses, NoAddress>, LoadError> {
         let patterns = self.text("NETWORK_INTERFACE")?;
         let v4 = self.protocol("ENABLE_IPV4")?.unwrap_or(ProtocolSetting::Auto);
         let v6 = self.protocol("ENABLE_IPV6")?.unwrap_or(ProtocolSetting::Auto);

@@ -37,6 +37,16 @@ pub(crate) struct ChosenAddresses {
     pub(crate) best: IpAddr,
 }
 
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error(
+    "NETWORK_INTERFACE = {patterns} matches no address that ENABLE_IPV4 and ENABLE_IPV6 allow; this host has {}",
+    .interfaces.join(", ")
+)]
+pub(crate) struct NoAddress {
+    patterns: String,
+    interfaces: Vec<String>,
+}
+
 /// From how far away an address can be reached, in stock's order of preference.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum AddressScope {
@@ -75,7 +85,7 @@ impl HostNetwork {
         patterns: &str,
         v4: ProtocolSetting,
         v6: ProtocolSetting,
-    ) -> Result<ChosenAddresses, String> {
+    ) -> Result<ChosenAddresses, NoAddress> {
         if let Ok(address) = patterns.trim_matches(['[', ']']).parse::<IpAddr>() {
             let v4 = address.is_ipv4().then_some(address);
             let v6 = address.is_ipv6().then_some(address);
@@ -96,12 +106,9 @@ impl HostNetwork {
 
         let best = candidates.iter().map(|interface| interface.address).find(|&best| [v4, v6].contains(&Some(best)));
         best.map(|best| ChosenAddresses { v4, v6, best }).ok_or_else(|| {
-            let have: Vec<_> = self.interfaces.iter().map(|i| format!("{} {}", i.name, i.address)).collect();
-            format!(
-                "NETWORK_INTERFACE = {} matches no address that ENABLE_IPV4 and ENABLE_IPV6 allow; this host has {}",
-                excerpt(patterns),
-                have.join(", ")
-            )
+            let interfaces =
+                self.interfaces.iter().map(|interface| format!("{} {}", interface.name, interface.address));
+            NoAddress { patterns: excerpt(patterns), interfaces: interfaces.collect() }
         })
     }
 }
@@ -152,10 +159,10 @@ fn reach(address: IpAddr) -> AddressScope {
 
 #[cfg(test)]
 mod tests {
-    use super::Protocol::{Auto, Off, On};
+    use super::ProtocolSetting::{Auto, Off, On};
     use super::*;
 
-    fn chosen(patterns: &str, v4: ProtocolSetting, v6: ProtocolSetting) -> Result<String, String> {
+    fn chosen(patterns: &str, v4: ProtocolSetting, v6: ProtocolSetting) -> Result<String, NoAddress> {
         let interfaces = [
             ("lo", "127.0.0.1", true),
             ("old0", "198.51.100.1", false),
@@ -198,6 +205,6 @@ mod tests {
 
     #[test]
     fn no_match_lists_the_interfaces() {
-        assert!(chosen("eth2", Off, Auto).unwrap_err().contains("eth0 10.0.0.5"));
+        assert!(chosen("eth2", Off, Auto).unwrap_err().to_string().contains("eth0 10.0.0.5"));
     }
 }

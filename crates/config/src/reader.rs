@@ -13,7 +13,7 @@ use crate::expand::MacroExpander;
 use crate::input::{self, CommandOutput, ConfigInputError};
 use crate::limits::{COMMANDS_TIMEOUT, ConfigLimit, MAX_FILES, MAX_INCLUDE_DEPTH, MAX_WARNINGS, WorkBudget, excerpt};
 use crate::load_error::LoadProblem;
-use crate::syntax::{ConfigLines, ConfigStatement, IncludeOptions, after_keyword, is_name};
+use crate::syntax::{ConfigLines, ConfigStatement, IncludeOptions, after_keyword, is_name, look_alike_problem};
 use crate::table::KnobTable;
 use crate::templates::{self, ConfigTemplate};
 use crate::{ConfigSource, KnobOrigin, LoadError};
@@ -25,13 +25,13 @@ pub(crate) struct ConfigReader<'a> {
     pub(crate) warnings: Vec<String>,
     budget: WorkBudget,
     depth: usize,
-    /// Files and commands, including those that turned out not to exist.
+    /// The files and commands so far, including those that turned out not to exist.
     input_count: usize,
-    /// Set by the first command.
+    /// When all commands must have ended. The first command sets it.
     command_deadline: Option<Instant>,
 }
 
-/// Whether a file or command has to exist.
+/// What to do if a file or a command does not exist.
 #[derive(Clone, Copy)]
 pub(crate) enum IfAbsent {
     Skip,
@@ -41,23 +41,29 @@ pub(crate) enum IfAbsent {
 
 impl<'a> ConfigReader<'a> {
     pub(crate) fn new(source: &'a ConfigSource, table: KnobTable) -> Self {
-        let files = Vec::new();
-        let warnings = Vec::new();
-        let budget = WorkBudget::for_load();
-        Self { source, table, files, warnings, budget, depth: 0, input_count: 0, command_deadline: None }
+        Self {
+            source,
+            table,
+            files: Vec::new(),
+            warnings: Vec::new(),
+            budget: WorkBudget::for_load(),
+            depth: 0,
+            input_count: 0,
+            command_deadline: None,
+        }
     }
 
     /// Reads a file, or the output of `command |`.
-    pub(crate) fn read(&mut self, name: &str, need: IfAbsent) -> Result<(), LoadError> {
+    pub(crate) fn read(&mut self, name: &str, if_absent: IfAbsent) -> Result<(), LoadError> {
         if !name.contains('|') {
-            return self.read_file(name.as_ref(), need);
+            return self.read_file(name.as_ref(), if_absent);
         }
         self.count_input()?;
         let output = if name.ends_with('|') { self.run(name) } else { Err(ConfigInputError::BadCommand) };
         self.read_input(name, output.and_then(CommandOutput::if_successful), IfAbsent::Fail(""))
     }
 
-    pub(crate) fn read_file(&mut self, path: &Path, need: IfAbsent) -> Result<(), LoadError> {
+    pub(crate) fn read_file(&mut self, path: &Path, if_absent: IfAbsent) -> Result<(), LoadError> {
         self.count_input()?;
         // Stock takes a directory for an empty file, and pools may rely on that.
         if path.is_dir() {
@@ -65,7 +71,7 @@ impl<'a> ConfigReader<'a> {
             return Ok(());
         }
         let text = input::read_file(path).inspect(|_| self.files.push(path.to_owned()));
-        self.read_input(&path.to_string_lossy(), text, need)
+        self.read_input(&path.to_string_lossy(), text, if_absent)
     }
 
     pub(crate) fn read_text(&mut self, name: &str, text: &str) -> Result<(), LoadError> {
@@ -98,8 +104,8 @@ impl<'a> ConfigReader<'a> {
             Some(None) => return Ok(()),
             None => value,
         };
-        if let Some(oddity) = value.chars().find_map(look_alike_problem) {
-            self.warn(at, format_args!("the value of {} has {oddity}", excerpt(name)));
+        if let Some(problem) = value.chars().find_map(look_alike_problem) {
+            self.warn(at, format_args!("the value of {} has {problem}", excerpt(name)));
         }
         if self.table.submit_scope.is_none() && *bytes_from_text(value) != *value.as_bytes() {
             let advice = "which tools may not show; save the file as UTF-8";
@@ -171,7 +177,7 @@ impl<'a> ConfigReader<'a> {
             };
 
             let is_branch = branches.follow_line(text, &at, |condition| self.test(condition, &at));
-            if is_branch.map_err(|cause| cause.at(&at))? {
+            if is_branch.map_err(|problem| problem.at(&at))? {
                 if after_keyword(text, "else").is_some_and(|rest| after_keyword(rest, "if").is_some()) {
                     self.warn(&at, "`else if` is a plain `else`, and its condition is ignored; write `elif`");
                 }
@@ -182,7 +188,7 @@ impl<'a> ConfigReader<'a> {
                 }
                 let statement =
                     if is_submit { ConfigStatement::parse_submit(text) } else { ConfigStatement::parse(text) };
-                let statement = statement.map_err(|cause| cause.at(&at))?;
+                let statement = statement.map_err(|problem| problem.at(&at))?;
                 self.carry_out(statement, lines, &at).map_err(|error| error.included_from(&at))?;
             }
         }
@@ -257,14 +263,14 @@ impl<'a> ConfigReader<'a> {
     fn include(&mut self, options: &IncludeOptions, target: &str, at: &KnobOrigin) -> Result<(), LoadError> {
         let target = self.expand(target, at)?;
         let advice = "; check the name, or write `include ifexist`";
-        let need = if options.is_optional { IfAbsent::Skip } else { IfAbsent::Fail(advice) };
+        let if_absent = if options.is_optional { IfAbsent::Skip } else { IfAbsent::Fail(advice) };
         if let Some(cache) = options.cache {
             let cache = PathBuf::from(self.expand(cache, at)?);
             match self.fill_cache(&cache, &target) {
-                Err(cause) if options.is_optional => self.warn(at, cause),
+                Err(problem) if options.is_optional => self.warn(at, problem),
                 filled => filled?,
             }
-            self.read_file(&cache, need)
+            self.read_file(&cache, if_absent)
         } else if options.is_command || target.ends_with('|') {
             self.count_input()?;
             let output = self.run(&target);
@@ -272,9 +278,9 @@ impl<'a> ConfigReader<'a> {
             if let Some(status) = output.as_ref().ok().map(|output| output.status).filter(|status| !status.success()) {
                 self.warn(at, ConfigInputError::Failed(status));
             }
-            self.read_input(&target, output.map(|output| output.text), need)
+            self.read_input(&target, output.map(|output| output.text), if_absent)
         } else {
-            self.read_file(target.as_ref(), need)
+            self.read_file(target.as_ref(), if_absent)
         }
     }
 
@@ -287,6 +293,7 @@ impl<'a> ConfigReader<'a> {
         // Renamed into place, so that a daemon starting at the same time never reads half of it.
         let draft = cache.with_added_extension(format!("{:x}~", fastrand::u64(..)));
         fs::write(&draft, text).and_then(|()| fs::rename(&draft, cache)).map_err(|error| {
+            // After a failure there may be no draft to remove.
             let _ = fs::remove_file(&draft);
             LoadProblem::WriteCache(excerpt(&cache.to_string_lossy()), error)
         })
@@ -296,9 +303,9 @@ impl<'a> ConfigReader<'a> {
         &mut self,
         name: &str,
         text: Result<String, ConfigInputError>,
-        need: IfAbsent,
+        if_absent: IfAbsent,
     ) -> Result<(), LoadError> {
-        let (error, advice) = match (text, need) {
+        let (error, advice) = match (text, if_absent) {
             (Ok(text), _) => return self.read_text(name, &text),
             (Err(ConfigInputError::Absent(_)), IfAbsent::Skip) => return Ok(()),
             (Err(error @ ConfigInputError::Absent(_)), IfAbsent::Fail(advice)) => (error, advice),
@@ -323,16 +330,4 @@ fn read_block(lines: &mut ConfigLines, tag: &str) -> Result<String, LoadProblem>
         value.extend([&line.text, "\n"]);
     }
     Err(LoadProblem::UnclosedBlock(excerpt(tag)))
-}
-
-/// What an editor or a web page leaves in a value, where it looks like something else.
-pub(crate) fn look_alike_problem(letter: char) -> Option<&'static str> {
-    Some(match letter {
-        '\u{a0}' | '\u{2000}'..='\u{200a}' | '\u{202f}' | '\u{3000}' => {
-            "a no-break or wide space, which is kept and separates nothing; retype the space"
-        }
-        '\u{200b}' | '\u{2060}' | '\u{feff}' => "an invisible character, which is kept; retype the line",
-        '\u{201c}' | '\u{201d}' => "a curly quote, which quotes nothing; retype it as \"",
-        _ => return None,
-    })
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::functions::MacroFunction;
+use crate::filename;
 use crate::limits::{ConfigLimit, WorkBudget};
 use crate::syntax::is_name_byte;
 
@@ -13,6 +13,43 @@ pub(crate) struct MacroReference<'a> {
     pub(crate) span: Range<usize>,
     /// Where to search from once `span` is replaced. In `$(HOST_$(N))` that is before the span.
     pub(crate) resume: usize,
+}
+
+/// The functions that a reference may name, as in `$INT(X)`.
+#[derive(Clone, Copy)]
+pub(crate) enum MacroFunction<'a> {
+    Basename,
+    Choice,
+    Env,
+    Eval,
+    /// `$F`, with its option letters.
+    Filename(&'a str),
+    Dirname,
+    Int,
+    RandomChoice,
+    RandomInteger,
+    Real,
+    String,
+    Substr,
+}
+
+impl<'a> MacroFunction<'a> {
+    pub(crate) fn named(word: &'a str) -> Option<Self> {
+        Some(match word {
+            "BASENAME" => Self::Basename,
+            "CHOICE" => Self::Choice,
+            "DIRNAME" => Self::Dirname,
+            "ENV" => Self::Env,
+            "EVAL" => Self::Eval,
+            "INT" => Self::Int,
+            "RANDOM_CHOICE" => Self::RandomChoice,
+            "RANDOM_INTEGER" => Self::RandomInteger,
+            "REAL" => Self::Real,
+            "STRING" => Self::String,
+            "SUBSTR" => Self::Substr,
+            _ => Self::Filename(word.strip_prefix('F').filter(|letters| filename::are_options(letters))?),
+        })
+    }
 }
 
 impl<'a> MacroReference<'a> {

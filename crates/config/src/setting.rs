@@ -21,7 +21,7 @@ pub enum KnobOrigin {
     Detected,
     /// A `_CONDOR_` variable.
     Environment,
-    /// An argument of the program, which no line of a [`Script`](crate::Script) can change.
+    /// An argument of the program, which no line of a [`SubmitMacros`](crate::SubmitMacros) can change.
     Argument,
     /// A line of a file, or of a command's output.
     Line {

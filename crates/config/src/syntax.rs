@@ -13,7 +13,7 @@ pub(crate) struct ConfigLines<'a> {
 }
 
 pub(crate) struct ConfigLine {
-    /// Of the first physical line, counted from 1.
+    /// The number of the first physical line, counted from 1.
     pub(crate) number: usize,
     pub(crate) text: String,
 }
@@ -137,9 +137,8 @@ impl<'a> ConfigStatement<'a> {
         match Self::parse(line) {
             Ok(Self::Use { .. }) => Err(LoadProblem::SubmitTemplate),
             Ok(Self::Assign { with_colon: true, .. } | Self::Section) | Err(LoadProblem::NotAStatement(_)) => {
-                let oddity =
-                    line.chars().find_map(crate::reader::look_alike_problem).map(|oddity| format!("; it has {oddity}"));
-                Err(LoadProblem::NotASubmitStatement(excerpt(line), oddity.unwrap_or_default()))
+                let problem = line.chars().find_map(look_alike_problem).map(|problem| format!("; it has {problem}"));
+                Err(LoadProblem::NotASubmitStatement(excerpt(line), problem.unwrap_or_default()))
             }
             other => other,
         }
@@ -213,4 +212,16 @@ pub(crate) fn strip_prefix_ignore_case<'a>(text: &'a str, prefix: &str) -> Optio
 pub(crate) fn after_keyword<'a>(text: &'a str, keyword: &str) -> Option<&'a str> {
     let rest = strip_prefix_ignore_case(text, keyword)?;
     rest.bytes().next().is_none_or(|byte| byte.is_ascii_whitespace()).then(|| rest.trim_ascii_start())
+}
+
+/// What an editor or a web page leaves in a value, where it looks like something else.
+pub(crate) fn look_alike_problem(letter: char) -> Option<&'static str> {
+    Some(match letter {
+        '\u{a0}' | '\u{2000}'..='\u{200a}' | '\u{202f}' | '\u{3000}' => {
+            "a no-break or wide space, which is kept and separates nothing; retype the space"
+        }
+        '\u{200b}' | '\u{2060}' | '\u{feff}' => "an invisible character, which is kept; retype the line",
+        '\u{201c}' | '\u{201d}' => "a curly quote, which quotes nothing; retype it as \"",
+        _ => return None,
+    })
 }

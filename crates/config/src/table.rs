@@ -14,7 +14,7 @@ pub(crate) struct KnobTable {
     /// By upper-case name.
     entries: HashMap<String, KnobEntry>,
     bytes: usize,
-    /// Only a submit description has one.
+    /// Set only for a submit description.
     pub(crate) submit_scope: Option<SubmitScope>,
 }
 
@@ -77,7 +77,7 @@ impl KnobTable {
         self.entries.get(&name.to_ascii_uppercase()).map(|entry| &entry.origin)
     }
 
-    /// In no order, and without the defaults.
+    /// The names that are set, in no order and without the defaults.
     pub(crate) fn set_names(&self) -> impl Iterator<Item = &str> {
         self.entries.values().map(|entry| entry.name.as_str())
     }

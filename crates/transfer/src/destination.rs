@@ -298,13 +298,7 @@ pub(crate) const IS_THE_LOG: &str = "it is the job's event log; give the log or 
 
 impl DestinationPath {
     fn new(owners_part: PathBuf, rest: impl Into<PathBuf>) -> Self {
-        Self {
-            owners_part: owners_part,
-            peers_part: rest.into(),
-            makes_folders: true,
-            is_stream: false,
-            is_fallback: false,
-        }
+        Self { owners_part, peers_part: rest.into(), makes_folders: true, is_stream: false, is_fallback: false }
     }
 
     pub(crate) fn path(&self) -> PathBuf {

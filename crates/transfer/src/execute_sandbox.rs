@@ -140,7 +140,7 @@ impl ExecuteSandbox {
     pub async fn receive_inputs(&self, stream: &mut Stream) -> Result<Vec<TransferUrl>, TransferFailure> {
         let disk = DiskSink::new(&self.job, &self.owner, ReceivePurpose::Inputs);
         let remaps = Remaps::parse(&self.job.ad.string(attr::TRANSFER_INPUT_REMAPS).unwrap_or_default());
-        let mut sink = InputSink { disk: disk, folder: &self.folder, remaps, urls: Ok(Vec::new()), url_bytes: 0 };
+        let mut sink = InputSink { disk, folder: &self.folder, remaps, urls: Ok(Vec::new()), url_bytes: 0 };
         let limits = ReceiveLimits { accepts_proxy: true, ..ReceiveLimits::default() };
         let mut moved = TransferTotals::default();
         let received = receiver::receive(stream, GoAhead::without_queue(), limits, &mut sink, &mut moved).await;

@@ -68,7 +68,7 @@ impl<'a> TransferStream<'a> {
         let former_limit = stream.limit();
         stream.set_timeout(MESSAGE_TIMEOUT);
         stream.set_limit(MAX_MESSAGE);
-        Ok(Self { stream, is_encrypted: is_encrypted, former_timeout, former_limit })
+        Ok(Self { stream, is_encrypted, former_timeout, former_limit })
     }
 
     pub(crate) fn is_encrypted(&self) -> bool {

@@ -39,13 +39,8 @@ pub(crate) async fn send(
     source: &mut impl PieceSource,
     totals: &mut TransferTotals,
 ) -> Result<(), TransferError> {
-    let mut sender = FileSender {
-        stream: TransferStream::new(stream)?,
-        go_ahead: go_ahead,
-        totals: totals,
-        size: source.size(),
-        unsent_bytes: 0,
-    };
+    let mut sender =
+        FileSender { stream: TransferStream::new(stream)?, go_ahead, totals, size: source.size(), unsent_bytes: 0 };
     let ad = Ad::builder().set("SandboxSize", sender.size.min(i64::MAX as u64) as i64).build();
     sender.stream.put(|message| message.int(is_final.into()).ad(&ad))?;
     let error = 'batches: loop {

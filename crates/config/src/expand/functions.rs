@@ -1,51 +1,16 @@
 //! The `$FUNCTION()` macros.
 //!
-//! A function that fails reports a fault and yields what `condor_config_val` yields, usually nothing.
+//! A function that fails reports an error and yields what `condor_config_val` yields, usually nothing.
 
 use fish_printf::{Arg, ToArg};
 
-use crate::expand::MacroExpander;
+use super::MacroExpander;
 use crate::limits::{ConfigLimit, excerpt};
+use crate::reference::MacroFunction;
 use crate::syntax::{comma_items, leading_integer, list_items};
 use crate::{evaluate, filename};
 
-#[derive(Clone, Copy)]
-pub(crate) enum MacroFunction<'a> {
-    Basename,
-    Choice,
-    Env,
-    Eval,
-    /// `$F`, with its option letters.
-    Filename(&'a str),
-    Dirname,
-    Int,
-    RandomChoice,
-    RandomInteger,
-    Real,
-    String,
-    Substr,
-}
-
-impl<'a> MacroFunction<'a> {
-    pub(crate) fn named(word: &'a str) -> Option<Self> {
-        Some(match word {
-            "BASENAME" => Self::Basename,
-            "CHOICE" => Self::Choice,
-            "DIRNAME" => Self::Dirname,
-            "ENV" => Self::Env,
-            "EVAL" => Self::Eval,
-            "INT" => Self::Int,
-            "RANDOM_CHOICE" => Self::RandomChoice,
-            "RANDOM_INTEGER" => Self::RandomInteger,
-            "REAL" => Self::Real,
-            "STRING" => Self::String,
-            "SUBSTR" => Self::Substr,
-            _ => Self::Filename(word.strip_prefix('F').filter(|letters| filename::are_options(letters))?),
-        })
-    }
-}
-
-pub(crate) fn call(function: MacroFunction, body: &str, expander: &mut MacroExpander) -> Result<String, ConfigLimit> {
+pub(super) fn call(function: MacroFunction, body: &str, expander: &mut MacroExpander) -> Result<String, ConfigLimit> {
     match function {
         MacroFunction::Basename => Ok(match body.rsplit_once(',') {
             Some((path, suffix)) => filename::without_suffix(&expander.knob_or_text(path)?, suffix.trim_ascii_start()),
@@ -195,8 +160,8 @@ fn string(body: &str, expander: &mut MacroExpander) -> Result<String, ConfigLimi
     Ok(format.apply(text.to_arg()).unwrap_or_else(|| bad_format(expander, "$STRING", written, "%s")))
 }
 
-fn fail(expander: &mut MacroExpander, fault: String) -> String {
-    expander.report(fault);
+fn fail(expander: &mut MacroExpander, problem: String) -> String {
+    expander.report(problem);
     String::new()
 }
 
