@@ -3,9 +3,10 @@
 
 import re
 import sys
-import tomllib
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
+
+import tomllib
 
 CRATES = Path(__file__).resolve().parents[2] / "crates"
 ROLES = {"collector", "broker", "negotiator", "schedd", "startd", "web"}
