@@ -161,7 +161,7 @@ def test_it_takes_over_a_stock_schedds_jobs_while_one_is_running(pool):
     worker.run("touch", "/tmp/go")
     schedd.run("condor_release", held.id, user="bob")
     assert (running.finish(), running.starts(), running.output(), held.finish()) == ([0], ["worker"], "moved\n", [0])
-    assert int(schedd.submit().id) > int(held.id) and "imports 2 jobs" in schedd.log()
+    assert int(schedd.submit().id) > int(held.id) and until(lambda: "imports 2 jobs" in schedd.log())
 
 
 def test_a_stock_master_runs_it_and_a_clean_restart_leaves_jobs_running(pool):

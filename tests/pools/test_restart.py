@@ -118,7 +118,7 @@ def test_a_worker_with_an_expired_token_returns_by_its_session_and_a_revoked_one
     since = len(cm.log())
     cm.start()
     until(lambda: told(late, "expired", since))
-    assert "starting cold" in cm.log()[since:] and cm.names() == set()
+    assert until(lambda: "starting cold" in cm.log()[since:]) and cm.names() == set()
 
 
 def test_a_full_disk_and_a_damaged_file_each_cost_one_warning(pool):

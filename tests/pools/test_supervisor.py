@@ -53,7 +53,7 @@ def test_a_daemon_that_keeps_failing_waits_longer_each_time_and_status_99_keeps_
     until(lambda: "Next try in 4 s" in "".join(line for line in cm.log().splitlines() if "FLAKY" in line))
     assert (cm.dir / "tmp/flaky").read_text() == "hello there alice\n" * 3
     assert (cm.dir / "tmp/done").read_text() == "ran\n"
-    assert "cannot run /no/such/program" in cm.log() and cm.names() == set()
+    assert until(lambda: "cannot run /no/such/program" in cm.log()) and cm.names() == set()
 
 
 def test_a_peaceful_stop_lets_the_job_finish(pool):
