@@ -222,3 +222,23 @@ fn host_ad(config: &Config) -> Result<Ad, BadKnob> {
     ad.set("Cpus", config.integer("DETECTED_CPUS")?).set("Memory", config.integer("DETECTED_MEMORY")?);
     Ok(ad.build())
 }
+
+#[cfg(test)]
+mod tests {
+    use eyrie_config::ConfigSource;
+
+    use super::*;
+
+    #[test]
+    fn the_live_log_is_on_when_asked_for_or_with_a_job_router_and_needs_a_file() {
+        let is_live = |text: &str| {
+            let config = Config::load(&ConfigSource::text(text), "SCHEDD", None).unwrap();
+            job_queue_log(&config).map(|log| log.is_some_and(|log| log.is_live)).ok()
+        };
+        assert_eq!(is_live("DAEMON_LIST = SCHEDD"), Some(false));
+        assert_eq!(is_live("EYRIE_WRITE_JOB_QUEUE_LOG = true"), Some(true));
+        assert_eq!(is_live("DAEMON_LIST = SCHEDD, job_router"), Some(true));
+        assert_eq!(is_live("DAEMON_LIST = JOB_ROUTER\nEYRIE_WRITE_JOB_QUEUE_LOG = false"), Some(false));
+        assert_eq!(is_live("EYRIE_WRITE_JOB_QUEUE_LOG = true\nJOB_QUEUE_LOG ="), None);
+    }
+}

@@ -478,3 +478,18 @@ fn a_stock_schedd_that_was_forced_to_start_from_the_live_log_is_noticed() {
     fs::remove_file(spool.file("job_queue.log")).unwrap();
     assert_eq!(spool.ids(), ["1.0"]);
 }
+
+#[test]
+fn a_job_that_keeps_the_old_value_of_an_edited_cluster_keeps_it_in_the_live_log() {
+    let spool = TestSpool::new();
+    let mut database = spool.open_with_live_log();
+    submit(&mut database, 1);
+    let before = spool.text("job_queue.log");
+    let mut changes = edits_of_first_job(&["JobStatus = 1"]);
+    let row = changes.jobs[0].1.as_mut().unwrap();
+    row.cluster = row.cluster.edit().set("Note", "new").build();
+    changes.clusters.push((1, Some(row.cluster.clone())));
+    database.save(&[&changes], ReserveUse::None).unwrap();
+    let appended = "105 \n103 01.-1 Note \"new\"\n103 1.0 Note \"of 1\"\n106 \n";
+    assert_eq!(spool.text("job_queue.log").strip_prefix(&before), Some(appended));
+}
