@@ -17,7 +17,7 @@ pub struct QueuedJob {
     pub(crate) runs_on: RunsOn,
     /// The autocluster that the job is in, or was in when it was last idle; 0 if it has had none.
     pub(crate) autocluster: u32,
-    pub(crate) backoff: RestartBackoff,
+    pub(crate) backoff: ShortRunBackoff,
 }
 
 /// A job as the database has it.
@@ -30,7 +30,7 @@ pub struct SavedJob {
 
 /// Slows down a job that keeps ending as soon as it has started. It is not saved, so a restart of the schedd resets it.
 #[derive(Default)]
-pub(crate) struct RestartBackoff {
+pub(crate) struct ShortRunBackoff {
     /// How many of the job's latest runs in a row were short.
     short_runs: u8,
     pub(crate) pause_ends: i64,
@@ -39,7 +39,7 @@ pub(crate) struct RestartBackoff {
 impl QueuedJob {
     pub(crate) fn new(ad: Ad, placement: Option<Placement>) -> Self {
         let state = JobState::restore(&ad, placement);
-        Self { runs_on: RunsOn::of(&ad), ad, state, autocluster: 0, backoff: RestartBackoff::default() }
+        Self { runs_on: RunsOn::of(&ad), ad, state, autocluster: 0, backoff: ShortRunBackoff::default() }
     }
 
     pub fn ad(&self) -> &Ad {
@@ -84,7 +84,7 @@ impl QueuedJob {
     }
 }
 
-impl RestartBackoff {
+impl ShortRunBackoff {
     /// Notes a run after which the job is idle again, though nobody asked the schedd to stop it. The first few
     /// restarts come at once, so that retries stay quick.
     pub(crate) fn note_run(&mut self, seconds: i64, now: i64) {
@@ -106,7 +106,7 @@ mod tests {
 
     #[test]
     fn short_runs_earn_a_growing_pause_and_a_long_one_ends_it() {
-        let mut backoff = RestartBackoff::default();
+        let mut backoff = ShortRunBackoff::default();
         let mut pause_after = |seconds| {
             backoff.note_run(seconds, 0);
             backoff.pause_ends

@@ -43,7 +43,7 @@ mod context;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use context::JobContext;
+pub(crate) use context::TransitionContext;
 use eyrie_classad::{Ad, Value};
 use eyrie_job::{HoldCode, JobStatus, RunsOn, StopReason, UserLogEvent, attr, one_line};
 
@@ -65,7 +65,7 @@ enum Stopper {
 }
 
 /// Gives false, and changes nothing, if the event has no place in the job's state.
-pub(crate) fn apply(cx: &mut JobContext, event: JobEvent) -> bool {
+pub(crate) fn apply(cx: &mut TransitionContext, event: JobEvent) -> bool {
     match (&cx.job.state, event) {
         (_, JobEvent::Log(event)) => {
             cx.log(event);
@@ -120,7 +120,7 @@ pub(crate) fn apply(cx: &mut JobContext, event: JobEvent) -> bool {
 }
 
 /// Takes the steps that need no event.
-pub(crate) fn settle(cx: &mut JobContext) {
+pub(crate) fn settle(cx: &mut TransitionContext) {
     match cx.job.state {
         JobState::Idle | JobState::CoolingDown { .. } => {
             let until = cx.job.ad.int(attr::JOB_COOL_DOWN_EXPIRATION).unwrap_or(0).max(cx.job.backoff.pause_ends);
@@ -134,14 +134,14 @@ pub(crate) fn settle(cx: &mut JobContext) {
     }
 }
 
-fn place(cx: &mut JobContext, placement: Placement) {
+fn place(cx: &mut TransitionContext, placement: Placement) {
     if let Some(run) = cx.job.state.run_mut() {
         run.placement = Some(placement);
         cx.mark_unsaved();
     }
 }
 
-fn start(cx: &mut JobContext, placement: Placement, describe: &mut dyn FnMut(&mut JobAdEdit)) {
+fn start(cx: &mut TransitionContext, placement: Placement, describe: &mut dyn FnMut(&mut JobAdEdit)) {
     let mut run = cx.job.state.take_run().unwrap_or_default();
     run.placement = Some(placement);
     let first_match = (cx.job.runs_on == RunsOn::Slot).then(|| *cx.cluster.first_match.get_or_insert(cx.now));
@@ -154,7 +154,7 @@ fn start(cx: &mut JobContext, placement: Placement, describe: &mut dyn FnMut(&mu
     });
 }
 
-fn end_run(cx: &mut JobContext, how: RunEnd, verdict: Option<PolicyVerdict>) {
+fn end_run(cx: &mut TransitionContext, how: RunEnd, verdict: Option<PolicyVerdict>) {
     log_deferred_events(cx);
     let status = cx.job.status();
     let Some(run) = cx.job.state.take_run() else { return };
@@ -199,7 +199,7 @@ fn end_run(cx: &mut JobContext, how: RunEnd, verdict: Option<PolicyVerdict>) {
 }
 
 /// The job's program has ended by itself, and the policy decides what that means.
-fn exit(cx: &mut JobContext, verdict: Option<PolicyVerdict>) {
+fn exit(cx: &mut TransitionContext, verdict: Option<PolicyVerdict>) {
     match verdict {
         Some(PolicyVerdict::Rerun(reason)) => {
             cx.log(UserLogEvent::Requeued(reason.clone()));
@@ -222,7 +222,7 @@ fn exit(cx: &mut JobContext, verdict: Option<PolicyVerdict>) {
 
 /// The run was cut short, though nobody has held or removed the job. A worker's own holds arrive here, such as
 /// `JobOutOfResources` for a job that has used more memory than it requested.
-fn evict(cx: &mut JobContext, why: StopReason) {
+fn evict(cx: &mut TransitionContext, why: StopReason) {
     cx.edit(|job| job.vacate(&why));
     if why.code != HoldCode::FAILED_TO_ACTIVATE_CLAIM {
         // A policy that had the job vacated has left its own reason in the ad.
@@ -237,7 +237,7 @@ fn evict(cx: &mut JobContext, why: StopReason) {
     }
 }
 
-fn act(cx: &mut JobContext, action: QueueAction, reason: &str, subcode: i64) {
+fn act(cx: &mut TransitionContext, action: QueueAction, reason: &str, subcode: i64) {
     match action {
         QueueAction::Hold => {
             let why = StopReason::new(HoldCode::USER_REQUEST, reason).with_subcode(subcode);
@@ -254,7 +254,7 @@ fn act(cx: &mut JobContext, action: QueueAction, reason: &str, subcode: i64) {
     }
 }
 
-fn obey_policy(cx: &mut JobContext, verdict: PolicyVerdict) -> bool {
+fn obey_policy(cx: &mut TransitionContext, verdict: PolicyVerdict) -> bool {
     let stopper = if cx.job.runs_on == RunsOn::Slot { Stopper::ShadowPolicy } else { Stopper::Schedd };
     let status = cx.job.status();
     // The policy of a job that is still being stopped must wait for that run's time and usage.
@@ -276,7 +276,7 @@ fn obey_policy(cx: &mut JobContext, verdict: PolicyVerdict) -> bool {
     true
 }
 
-fn hold(cx: &mut JobContext, why: StopReason, mode: StopMode, stopper: Stopper) {
+fn hold(cx: &mut TransitionContext, why: StopReason, mode: StopMode, stopper: Stopper) {
     log_deferred_events(cx);
     let is_deferred = interrupt(cx, &why, mode, stopper);
     head_for(cx, AfterStop::Held, |job| job.hold(&why));
@@ -289,7 +289,7 @@ fn hold(cx: &mut JobContext, why: StopReason, mode: StopMode, stopper: Stopper) 
     }
 }
 
-fn release(cx: &mut JobContext, reason: &str) {
+fn release(cx: &mut TransitionContext, reason: &str) {
     let was_spooling = awaits_spooling(&cx.job.ad);
     let reason = one_line(reason);
     log_deferred_events(cx);
@@ -300,7 +300,7 @@ fn release(cx: &mut JobContext, reason: &str) {
     }
 }
 
-fn remove(cx: &mut JobContext, reason: &str, mode: StopMode, stopper: Stopper) {
+fn remove(cx: &mut TransitionContext, reason: &str, mode: StopMode, stopper: Stopper) {
     match cx.job.status() {
         JobStatus::Removed => {}
         JobStatus::Completed => cx.edit(|job| job.set(attr::LEAVE_JOB_IN_QUEUE, false)),
@@ -316,13 +316,13 @@ fn remove(cx: &mut JobContext, reason: &str, mode: StopMode, stopper: Stopper) {
     }
 }
 
-fn leave(cx: &mut JobContext, status: FinalStatus) {
+fn leave(cx: &mut TransitionContext, status: FinalStatus) {
     cx.job.state = JobState::Leaving(status);
     cx.archive_once_saved();
 }
 
 /// Enters the next state at once if no shadow has the job, and else by way of `Stopping`.
-fn head_for(cx: &mut JobContext, next: AfterStop, edit: impl FnOnce(&mut JobAdEdit)) {
+fn head_for(cx: &mut TransitionContext, next: AfterStop, edit: impl FnOnce(&mut JobAdEdit)) {
     let state = match cx.job.state.take_run() {
         Some(run) => JobState::Stopping(run, next),
         None => next.into(),
@@ -331,7 +331,7 @@ fn head_for(cx: &mut JobContext, next: AfterStop, edit: impl FnOnce(&mut JobAdEd
 }
 
 /// Stops a job that is about to be held or removed. Gives true if its events must wait for the end of its run.
-fn interrupt(cx: &mut JobContext, why: &StopReason, mode: StopMode, stopper: Stopper) -> bool {
+fn interrupt(cx: &mut TransitionContext, why: &StopReason, mode: StopMode, stopper: Stopper) -> bool {
     tell_shadow(cx, mode);
     let (JobState::Running(run) | JobState::Suspended(run)) = &mut cx.job.state else { return false };
     match stopper {
@@ -354,7 +354,7 @@ fn interrupt(cx: &mut JobContext, why: &StopReason, mode: StopMode, stopper: Sto
     true
 }
 
-fn tell_shadow(cx: &mut JobContext, mode: StopMode) {
+fn tell_shadow(cx: &mut TransitionContext, mode: StopMode) {
     if let Some(run) = cx.job.state.run_mut()
         && run.stop < Some(mode)
     {
@@ -364,7 +364,7 @@ fn tell_shadow(cx: &mut JobContext, mode: StopMode) {
 }
 
 /// Logs the events that waited for the end of the run. It is called sooner if the job's status changes again.
-fn log_deferred_events(cx: &mut JobContext) {
+fn log_deferred_events(cx: &mut TransitionContext) {
     let Some(run) = cx.job.state.run_mut() else { return };
     let deferred = std::mem::take(&mut run.deferred);
     if deferred == DeferredEvents::default() {
@@ -385,13 +385,13 @@ fn log_deferred_events(cx: &mut JobContext) {
     });
 }
 
-fn log_abort(cx: &mut JobContext) {
+fn log_abort(cx: &mut TransitionContext) {
     let reason = cx.job.ad.string(attr::REMOVE_REASON).unwrap_or_default().into();
     cx.log(UserLogEvent::Aborted(reason));
 }
 
 /// How the job is stopped when it is removed, or when its policy has it stopped.
-fn removal_mode(cx: &JobContext) -> StopMode {
+fn removal_mode(cx: &TransitionContext) -> StopMode {
     match cx.job.ad.boolean(attr::WANT_GRACEFUL_REMOVAL) {
         Some(true) => StopMode::Graceful,
         Some(false) => StopMode::Fast,

@@ -22,7 +22,7 @@ use crate::event::{JobEvent, QueueEvent};
 use crate::home_pool::HomePoolVerdict;
 use crate::index::{IndexedJob, JobIndex};
 use crate::job::{QueuedJob, SavedJob};
-use crate::life_cycle::{self, JobContext};
+use crate::life_cycle::{self, TransitionContext};
 use crate::placement::Placement;
 use crate::save::{JobRow, SaveBatch, UnsavedChanges, UnsavedRows};
 use crate::settings::QueueSettings;
@@ -127,12 +127,17 @@ impl JobQueue {
     }
 
     /// Runs a transition, which says whether it applied, and then brings the index up to date.
-    fn change_job(&mut self, id: JobId, now: i64, transition: impl FnOnce(&mut JobContext) -> bool) -> Option<()> {
+    fn change_job(
+        &mut self,
+        id: JobId,
+        now: i64,
+        transition: impl FnOnce(&mut TransitionContext) -> bool,
+    ) -> Option<()> {
         let job = self.jobs.get_mut(&id)?;
         let cluster = self.clusters.get_mut(&id.cluster)?;
         let before = IndexedJob::of(job);
         let Self { settings, unsaved, effects, index, .. } = self;
-        if !transition(&mut JobContext { id, job, cluster, settings, unsaved, effects, now }) {
+        if !transition(&mut TransitionContext { id, job, cluster, settings, unsaved, effects, now }) {
             return None;
         }
         index.update(id, before, job, &cluster.ad, effects);
@@ -146,7 +151,7 @@ impl JobQueue {
         cluster.jobs += 1;
         let job = entry.insert(QueuedJob::new(ad, placement));
         let Self { settings, unsaved, effects, index, .. } = self;
-        life_cycle::settle(&mut JobContext { id, job, cluster, settings, unsaved, effects, now });
+        life_cycle::settle(&mut TransitionContext { id, job, cluster, settings, unsaved, effects, now });
         index.insert(id, job, &cluster.ad, effects);
         Some(())
     }

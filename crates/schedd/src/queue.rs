@@ -21,7 +21,7 @@ use eyrie_queue::{
     RunEnd, SaveBatch, SavedRequest, StopMode, asks_to_stay,
 };
 use parking_lot::{Mutex, MutexGuard};
-use report::JobReport;
+use report::MilestoneReport;
 pub(crate) use signals::QueueSignals;
 use tokio::sync::watch;
 
@@ -49,7 +49,7 @@ pub(crate) struct LockedQueue<'a> {
     state: MutexGuard<'a, QueueWithShadows>,
     signals: &'a QueueSignals,
     /// Lines for the log, which are written when the lock has been given up.
-    reports: Vec<JobReport>,
+    reports: Vec<MilestoneReport>,
 }
 
 /// Applies a long sequence of events, and lets others take the lock in between.
@@ -274,7 +274,7 @@ impl LockedQueue<'_> {
                 Effect::EvaluateLeaveInQueue(id) => signals.undecided.add([id]),
                 Effect::RemoveDependents(id) => signals.with_dependents.add([id]),
                 Effect::Archive(ids) => signals.finished.add(ids),
-                Effect::Report(id, job, milestone) => self.reports.push(JobReport { id, job, milestone }),
+                Effect::Report(id, job, milestone) => self.reports.push(MilestoneReport { id, job, milestone }),
             }
         }
         true

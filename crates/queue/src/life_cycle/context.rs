@@ -11,7 +11,7 @@ use crate::save::UnsavedChanges;
 use crate::settings::QueueSettings;
 use crate::state::JobState;
 
-pub(crate) struct JobContext<'a> {
+pub(crate) struct TransitionContext<'a> {
     pub(crate) id: JobId,
     pub(crate) job: &'a mut QueuedJob,
     pub(crate) cluster: &'a mut JobCluster,
@@ -21,7 +21,7 @@ pub(crate) struct JobContext<'a> {
     pub(crate) now: i64,
 }
 
-impl JobContext<'_> {
+impl TransitionContext<'_> {
     /// Puts the job in a new state, and writes the `JobStatus` that follows from it into the ad along with `edit`.
     pub(super) fn enter(&mut self, state: JobState, edit: impl FnOnce(&mut JobAdEdit)) {
         let status = state.status();

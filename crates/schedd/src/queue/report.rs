@@ -5,15 +5,15 @@ use eyrie_job::{JobId, attr};
 use eyrie_queue::JobMilestone;
 use tracing::info;
 
-pub(super) struct JobReport {
+pub(super) struct MilestoneReport {
     pub(super) id: JobId,
     /// The job's ad as it was at the milestone.
     pub(super) job: Ad,
     pub(super) milestone: JobMilestone,
 }
 
-pub(super) fn write_all(reports: Vec<JobReport>) {
-    for JobReport { id, job, milestone } in reports {
+pub(super) fn write_all(reports: Vec<MilestoneReport>) {
+    for MilestoneReport { id, job, milestone } in reports {
         let text = |name| job.string(name).unwrap_or_default();
         let owner = text(attr::OWNER);
         // A job's user can write `RemoteHost` and the reasons, so they are printed with their escapes.
