@@ -6,39 +6,47 @@ use std::{fs, io};
 use eyrie_os_user::as_root;
 use tracing::info;
 
-use crate::usage::field;
+use crate::usage::{ProcessUsage, number_after};
 
-const ROOT: &str = "/sys/fs/cgroup";
-/// In the second version a cgroup cannot have both processes and limited children, so its processes move to this one.
-const DAEMONS: &str = "eyrie-daemons";
-/// Processes may be born while the others are moved.
-const VACATE_ATTEMPTS: usize = 10;
+const CGROUP_ROOT: &str = "/sys/fs/cgroup";
+/// In version 2 a cgroup cannot have both processes and limited children, so the daemon's own move to this child.
+const DAEMONS_CGROUP: &str = "eyrie-daemons";
+/// How often that move is tried, since processes may be born while the others are moved.
+const MOVE_ATTEMPTS: usize = 10;
 
-/// Where the jobs' cgroups go.
+/// The cgroup that `BASE_CGROUP` names, which holds those of the jobs.
 #[derive(Clone)]
 pub struct CgroupParent(CgroupFolders);
 
-/// Drop it when it has no processes.
+/// One job's cgroup. Dropping it removes it, which works only once it has no processes. Its methods block.
 pub struct Cgroup(CgroupFolders);
 
 pub struct CgroupLimits {
     pub cpus: i64,
-    /// In bytes.
-    pub memory: Option<i64>,
+    pub memory_bytes: Option<i64>,
     pub allows_swap: bool,
 }
 
-/// In KiB.
-#[derive(Debug, PartialEq)]
-pub struct CgroupMemory {
+/// Why the kernel has killed one of a cgroup's processes for want of memory.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OomKill {
+    AtOwnLimit,
+    /// What has run out is the machine, or a cgroup above.
+    BelowOwnLimit,
+}
+
+/// What a cgroup says of its memory, in KiB.
+struct CgroupMemory {
     /// What the job has now, without the caches of files and of the kernel.
-    pub own: i64,
-    /// The most that it has had at once, with those.
+    own: i64,
+    /// The most that the job has had at once, with those caches.
     peak: i64,
-    files: i64,
+    file_cache: i64,
     kernel: i64,
 }
 
+/// A cgroup's folders: one in version 2, and one for each controller in version 1.
+///
 /// The memory controller is needed. The cpu controller is used where there is one.
 #[derive(Clone)]
 enum CgroupFolders {
@@ -47,10 +55,10 @@ enum CgroupFolders {
 }
 
 impl CgroupParent {
-    /// `None`, and a line in the log, if the daemon may not make cgroups.
+    /// Makes the cgroup within the daemon's own. If the daemon may not, this says so in the log and returns `None`.
     pub fn find(name: &str) -> Option<Self> {
         let own = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-        let found = as_root(|| Self::make(ROOT.as_ref(), &own, name)).flatten();
+        let found = as_root(|| Self::make(CGROUP_ROOT.as_ref(), &own, name)).flatten();
         if found.as_ref().is_ok_and(|parent| !parent.0.has_cpu()) {
             info!("jobs' cgroups have no cpu controller, so their use of cores is measured instead");
         }
@@ -59,11 +67,12 @@ impl CgroupParent {
             .ok()
     }
 
+    /// `own` is the text of `/proc/self/cgroup`.
     fn make(root: &Path, own: &str, name: &str) -> io::Result<Self> {
         let within = |controller: &str| {
             let mut lines = own.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/"));
             let (_, path) = lines.find(|(names, _)| names.split(',').any(|name| name == controller))?;
-            Some(root.join(controller).join(path.strip_suffix(DAEMONS).unwrap_or(path)))
+            Some(root.join(controller).join(path.strip_suffix(DAEMONS_CGROUP).unwrap_or(path)))
         };
         let no_memory = || io::Error::other("the startd's own cgroup has no memory controller");
         if !root.join("cgroup.controllers").exists() {
@@ -80,10 +89,10 @@ impl CgroupParent {
         let mut attempts = 0;
         while let Err(why) = delegate(&own, "memory") {
             attempts += 1;
-            if why.kind() != io::ErrorKind::ResourceBusy || attempts > VACATE_ATTEMPTS {
+            if why.kind() != io::ErrorKind::ResourceBusy || attempts > MOVE_ATTEMPTS {
                 return Err(why);
             }
-            vacate(&own)?;
+            move_processes_down(&own)?;
         }
         let folder = usable_child(&own, name)?;
         delegate(&folder, "memory")?;
@@ -92,10 +101,10 @@ impl CgroupParent {
         Ok(Self(CgroupFolders::Unified { folder, has_cpu }))
     }
 
-    /// It blocks.
+    /// Makes a job's cgroup. It blocks.
     pub fn add(&self, name: &str, limits: &CgroupLimits) -> io::Result<Cgroup> {
         as_root(|| {
-            // Another startd of this machine removes it as it stops, if it is empty.
+            // Another startd of this machine removes the parent as it stops, if it is empty.
             self.0.all().try_for_each(make_folder)?;
             let cgroup = Cgroup(match &self.0 {
                 CgroupFolders::Unified { folder, has_cpu } => {
@@ -107,19 +116,19 @@ impl CgroupParent {
                 }
             });
             cgroup.0.all().try_for_each(make_folder)?;
-            cgroup.set(limits)?;
+            cgroup.set_limits(limits)?;
             Ok(cgroup)
         })?
     }
 
-    /// Only if it is empty.
+    /// Removes the cgroup, unless another startd still has jobs in it.
     pub fn remove(&self) {
         self.0.remove();
     }
 }
 
 impl Cgroup {
-    fn set(&self, limits: &CgroupLimits) -> io::Result<()> {
+    fn set_limits(&self, limits: &CgroupLimits) -> io::Result<()> {
         let weight = |each: i64, most| limits.cpus.saturating_mul(each).clamp(each, most).to_string();
         match &self.0 {
             CgroupFolders::Unified { folder, has_cpu: true } => {
@@ -128,10 +137,10 @@ impl Cgroup {
             CgroupFolders::Split { cpu: Some(cpu), .. } => fs::write(cpu.join("cpu.shares"), weight(1024, 262_144))?,
             _ => {}
         }
-        let Some(bytes) = limits.memory else { return Ok(()) };
+        let Some(bytes) = limits.memory_bytes else { return Ok(()) };
         let (limit, swap) = match &self.0 {
             CgroupFolders::Unified { folder, .. } => {
-                // Without it the kernel kills one process, and the startd the others at its next look.
+                // Without it the kernel kills one process, and the startd the others at its next measurement.
                 let _ = fs::write(folder.join("memory.oom.group"), "1");
                 (folder.join("memory.max"), folder.join("memory.swap.max"))
             }
@@ -146,6 +155,7 @@ impl Cgroup {
         fs::write(limit, bytes.to_string())
     }
 
+    /// The files that a process writes to in order to join the cgroup.
     pub fn member_files(&self) -> Vec<PathBuf> {
         self.0.all().map(|folder| folder.join("cgroup.procs")).collect()
     }
@@ -155,18 +165,29 @@ impl Cgroup {
         self.0.has_cpu()
     }
 
-    /// Whether the kernel has killed one of its processes for want of memory.
-    pub fn has_run_out(&self) -> bool {
+    /// Returns `None` unless the kernel has killed one of the job's processes for want of memory.
+    pub fn oom_kill(&self) -> Option<OomKill> {
+        if !self.has_oom_kill() {
+            return None;
+        }
+        Some(if self.has_reached_limit() { OomKill::AtOwnLimit } else { OomKill::BelowOwnLimit })
+    }
+
+    /// The most memory that the job is known to have had of its own, even between two measurements.
+    pub fn memory_peak_kib(&self, usage: &ProcessUsage) -> Option<i64> {
+        Some(self.memory()?.own_peak(usage.bytes_read.saturating_add(usage.bytes_written)))
+    }
+
+    fn has_oom_kill(&self) -> bool {
         let events = match &self.0 {
             CgroupFolders::Unified { folder, .. } => fs::read_to_string(folder.join("memory.events")),
             CgroupFolders::Split { memory, .. } => fs::read_to_string(memory.join("memory.oom_control")),
         };
-        field(&events.unwrap_or_default(), "oom_kill ").is_some_and(|count| count > 0)
+        number_after(&events.unwrap_or_default(), "oom_kill ").is_some_and(|count| count > 0)
     }
 
-    /// Whether its own limit was reached. If not, what has run out is the machine, or a cgroup above.
-    pub fn has_reached_limit(&self) -> bool {
-        let read = |file: PathBuf, name| field(&fs::read_to_string(file).unwrap_or_default(), name).unwrap_or(0);
+    fn has_reached_limit(&self) -> bool {
+        let read = |file: PathBuf, name| number_after(&fs::read_to_string(file).unwrap_or_default(), name).unwrap_or(0);
         match &self.0 {
             CgroupFolders::Unified { folder, .. } => read(folder.join("memory.events"), "oom ") > 0,
             CgroupFolders::Split { memory, .. } => {
@@ -176,24 +197,25 @@ impl Cgroup {
         }
     }
 
-    pub fn memory(&self) -> Option<CgroupMemory> {
+    fn memory(&self) -> Option<CgroupMemory> {
         let folder = self.0.all().next()?;
         let stat = fs::read_to_string(folder.join("memory.stat")).ok()?;
-        let size = |name| (field(&stat, name).unwrap_or(0) / 1024) as i64;
+        let size = |name| (number_after(&stat, name).unwrap_or(0) / 1024) as i64;
         // Kernels before 5.19 have no `memory.peak`.
-        let file =
-            |name| (field(&fs::read_to_string(folder.join(name)).unwrap_or_default(), "").unwrap_or(0) / 1024) as i64;
+        let file = |name| {
+            (number_after(&fs::read_to_string(folder.join(name)).unwrap_or_default(), "").unwrap_or(0) / 1024) as i64
+        };
         Some(match self.0 {
             CgroupFolders::Unified { .. } => CgroupMemory {
                 own: size("anon ") + size("shmem "),
                 peak: file("memory.peak"),
-                files: size("file ") - size("shmem "),
+                file_cache: size("file ") - size("shmem "),
                 kernel: size("kernel "),
             },
             CgroupFolders::Split { .. } => CgroupMemory {
                 own: size("total_rss ") + size("total_shmem "),
                 peak: file("memory.max_usage_in_bytes"),
-                files: size("total_cache ") - size("total_shmem "),
+                file_cache: size("total_cache ") - size("total_shmem "),
                 kernel: file("memory.kmem.max_usage_in_bytes"),
             },
         })
@@ -201,10 +223,10 @@ impl Cgroup {
 }
 
 impl CgroupMemory {
-    /// The most that the job is known to have had of its own, in KiB, even between two looks. The kernel's peak includes the
-    /// cache of files that may be gone by now, and that is no larger than the bytes that the job has read and written.
-    pub fn own_peak(&self, disk_traffic: u64) -> i64 {
-        self.own.max(self.peak - self.kernel - self.files.max((disk_traffic / 1024) as i64))
+    /// The kernel's peak includes a cache of files that may be gone by now. That cache was no larger than `disk_traffic`,
+    /// the bytes that the job has read and written.
+    fn own_peak(&self, disk_traffic: u64) -> i64 {
+        self.own.max(self.peak - self.kernel - self.file_cache.max((disk_traffic / 1024) as i64))
     }
 }
 
@@ -215,7 +237,7 @@ impl Drop for Cgroup {
 }
 
 impl CgroupFolders {
-    /// That of the memory controller is the first.
+    /// The memory controller's folder comes first.
     fn all(&self) -> impl Iterator<Item = &Path> {
         let (memory, cpu) = match self {
             Self::Unified { folder, .. } => (folder, None),
@@ -228,9 +250,11 @@ impl CgroupFolders {
         matches!(self, Self::Unified { has_cpu: true, .. } | Self::Split { cpu: Some(_), .. })
     }
 
-    /// The kernel refuses while there are processes or children.
     fn remove(&self) {
-        let _ = as_root(|| self.all().for_each(|folder| _ = fs::remove_dir(folder)));
+        for folder in self.all() {
+            // The kernel refuses while the cgroup has processes or children, and then it is meant to stay.
+            let _ = as_root(|| fs::remove_dir(folder));
+        }
     }
 }
 
@@ -240,23 +264,25 @@ fn usable_child(parent: &Path, name: &str) -> io::Result<PathBuf> {
     let probe = child.join(format!("probe_{}", fastrand::u64(..)));
     make_folder(&child)?;
     fs::create_dir(&probe)?;
-    fs::remove_dir(probe).map(|()| child)
+    fs::remove_dir(probe)?;
+    Ok(child)
 }
 
 fn make_folder(folder: &Path) -> io::Result<()> {
     fs::create_dir(folder).or_else(|why| if why.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(why) })
 }
 
+/// Lets the cgroup's children use a controller.
 fn delegate(folder: &Path, controller: &str) -> io::Result<()> {
     fs::write(folder.join("cgroup.subtree_control"), format!("+{controller}"))
 }
 
 /// Moves the cgroup's processes one level down. Those of other programs move too, and stay under the same limits.
-fn vacate(folder: &Path) -> io::Result<()> {
-    make_folder(&folder.join(DAEMONS))?;
+fn move_processes_down(folder: &Path) -> io::Result<()> {
+    make_folder(&folder.join(DAEMONS_CGROUP))?;
     for pid in fs::read_to_string(folder.join("cgroup.procs"))?.lines() {
         // One may have ended. If one cannot be moved, the delegation fails.
-        let _ = fs::write(folder.join(DAEMONS).join("cgroup.procs"), pid);
+        let _ = fs::write(folder.join(DAEMONS_CGROUP).join("cgroup.procs"), pid);
     }
     Ok(())
 }
@@ -265,7 +291,7 @@ fn vacate(folder: &Path) -> io::Result<()> {
 mod tests {
     use super::*;
 
-    const LIMITS: CgroupLimits = CgroupLimits { cpus: 2, memory: Some(3 << 20), allows_swap: false };
+    const LIMITS: CgroupLimits = CgroupLimits { cpus: 2, memory_bytes: Some(3 << 20), allows_swap: false };
 
     /// A job's cgroup in a folder that imitates the unified tree.
     fn unified(controllers: &str) -> (tempfile::TempDir, io::Result<Cgroup>) {
@@ -304,9 +330,13 @@ mod tests {
         assert_eq!(cgroup.memory().unwrap().own_peak(0), 30);
         write("memory.peak", "1024000\n");
         assert_eq!([0, 500 << 10, 1 << 30].map(|traffic| cgroup.memory().unwrap().own_peak(traffic)), [968, 498, 30]);
-        for (events, expected) in [("oom 1\noom_kill 0\n", false), ("oom_kill 2\n", true)] {
+        for (events, expected) in [
+            ("oom 1\noom_kill 0\n", None),
+            ("oom_kill 2\n", Some(OomKill::BelowOwnLimit)),
+            ("oom 1\noom_kill 1\n", Some(OomKill::AtOwnLimit)),
+        ] {
             write("memory.events", events);
-            assert_eq!((cgroup.has_run_out(), cgroup.has_reached_limit()), (expected, !expected));
+            assert_eq!(cgroup.oom_kill(), expected);
         }
     }
 }

@@ -11,16 +11,23 @@ use nix::errno::Errno;
 use nix::libc;
 use rustix::process::{Resource, getrlimit};
 
-use crate::FilesystemView;
+use crate::view::FilesystemView;
 
+/// The path by which the running program can be started again, even after its file has been replaced.
+pub const OWN_PROGRAM: &str = "/proc/self/exe";
+
+/// All that a program is started with.
+///
 /// Arguments and variables are text as ads hold it, in which a byte that is not UTF-8 stands for itself.
 pub struct LaunchSpec {
     pub program: PathBuf,
-    /// Its `argv[0]`, if that is not its path.
+    /// The program's `argv[0]`, if that is not its path.
     pub name: Option<String>,
     pub arguments: Vec<String>,
     pub environment: BTreeMap<String, String>,
+    /// Whom the program runs as.
     pub account: Arc<OsUser>,
+    /// The working directory.
     pub folder: PathBuf,
     /// Standard input, output and error. They are opened with the program's own rights.
     pub streams: [Option<PathBuf>; 3],
@@ -29,18 +36,18 @@ pub struct LaunchSpec {
     /// The mode of those files, if they are new. The umask is 022.
     pub output_mode: u32,
     pub niceness: i32,
-    /// `None` leaves it the daemon's.
+    /// With `None` the program has the daemon's own limits.
     pub limits: Option<ResourceLimits>,
     pub forbids_setuid: bool,
-    /// The files that make it a member of its cgroups.
+    /// The `cgroup.procs` files of the cgroups that the program is to join.
     pub cgroups: Vec<PathBuf>,
-    /// Where mounts cannot be had, only its isolation has an effect.
+    /// On a machine that allows no mounts, only the view's isolation has an effect.
     pub view: Option<FilesystemView>,
     /// Where the supervisor records the exit. It keeps the file locked, so a launch waits for an earlier one of the same file.
     pub exit_file: Option<PathBuf>,
 }
 
-/// In bytes; `None` is unlimited. The soft limits on CPU time, data and the size of files are lifted.
+/// A program's rlimits in bytes, of which `None` is unlimited. The soft limits on CPU time, data and the size of files are lifted.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ResourceLimits {
     /// A soft limit, which the job may raise.
@@ -49,10 +56,12 @@ pub struct ResourceLimits {
     pub address_space: Option<u64>,
 }
 
+/// The part of a launch that has failed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum LaunchStep {
     /// Making the process or its supervisor.
     Start,
+    /// Giving the process its cgroups, mounts, limits and user.
     Confine,
     EnterFolder,
     OpenInput,
@@ -62,14 +71,27 @@ pub enum LaunchStep {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("Failed to {what}: {}", describe(.why))]
+#[error("Failed to {what}: {}", describe_error(.why))]
 pub struct LaunchError {
     pub step: LaunchStep,
     what: String,
     why: io::Error,
 }
 
+/// A failed step. It has no text, so a new process that may not allocate can make one.
+pub(crate) struct StepFailure {
+    pub(crate) step: LaunchStep,
+    pub(crate) why: io::Error,
+}
+
+impl LaunchStep {
+    pub(crate) fn failed(self, why: impl Into<io::Error>) -> StepFailure {
+        StepFailure { step: self, why: why.into() }
+    }
+}
+
 impl LaunchSpec {
+    /// A launch with no arguments, variables or confinement, whose streams are `/dev/null`.
     pub fn new(program: PathBuf, account: Arc<OsUser>, folder: PathBuf) -> Self {
         Self {
             program,
@@ -90,9 +112,9 @@ impl LaunchSpec {
         }
     }
 
-    pub(crate) fn error(&self, step: LaunchStep, why: io::Error) -> LaunchError {
-        let open = |at: usize, role| {
-            let path = self.streams[at].clone().unwrap_or("/dev/null".into());
+    pub(crate) fn error(&self, StepFailure { step, why }: StepFailure) -> LaunchError {
+        let open = |index: usize, role| {
+            let path = self.streams[index].clone().unwrap_or("/dev/null".into());
             format!("open '{}' as standard {role}", text_from_os(&path))
         };
         let what = match step {
@@ -109,7 +131,7 @@ impl LaunchSpec {
 }
 
 impl ResourceLimits {
-    /// From `StackSize` and `CoreSize`. As in HTCondor, a job that sets neither has no limit on its stack, and no core file.
+    /// Reads the job's `StackSize` and `CoreSize`. As in HTCondor, a job that sets neither has no limit on its stack, and no core file.
     pub fn of_job(job: &Ad) -> Self {
         let bytes = |name| job.int(name).or(job.real(name).map(|size| size as i64)).unwrap_or(0);
         Self {
@@ -119,7 +141,7 @@ impl ResourceLimits {
         }
     }
 
-    /// For the scheduler universe, where the stack is as large as the daemon's unless the job sets its size.
+    /// In the scheduler universe, the stack is as large as the daemon's unless the job sets its size.
     pub fn or_daemons_stack(self) -> Self {
         Self { stack: self.stack.or(getrlimit(Resource::Stack).current), ..self }
     }
@@ -130,7 +152,7 @@ impl LaunchError {
         Self { step: LaunchStep::Start, what: "start a process".into(), why }
     }
 
-    /// Zero if no system call failed.
+    /// The errno, or zero if no system call failed.
     pub fn errno(&self) -> i32 {
         self.why.raw_os_error().unwrap_or(0)
     }
@@ -142,7 +164,7 @@ impl LaunchError {
     }
 }
 
-fn describe(why: &io::Error) -> String {
+fn describe_error(why: &io::Error) -> String {
     match why.raw_os_error() {
         Some(errno) => format!("{} (errno {errno})", Errno::from_raw(errno).desc()),
         None => why.to_string(),

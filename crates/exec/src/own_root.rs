@@ -3,24 +3,24 @@
 //! It is put together on a tmpfs over `EXECUTE`, in the job's mount namespace, and then the machine's root is unmounted.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::unistd::{dup2_stdin, pivot_root};
-use rustix::fs::{Mode, OFlags, mkdir, open, statvfs, symlink};
+use rustix::fs::{Mode, OFlags, mkdir, open, symlink};
 use rustix::process::chdir;
 
-use crate::setup::c_path;
-use crate::view::{NONE, STDIN_PATH};
-use crate::{FilesystemView, Isolation, spawn};
+use crate::child_calls::{NONE, STDIN_PATH, c_path, make_read_only, mount_empty_folder, remount_read_only};
+use crate::view::{FilesystemView, Isolation, PathAccess};
 
+/// The steps that build the root folder, prepared so that a new process can take them without allocating.
 pub(crate) struct OwnRoot {
+    /// Where the new root is put together.
     staging: CString,
-    /// Each with its place, from the new root.
+    /// Each step has the path that it acts on, relative to the new root.
     steps: Vec<(CString, RootStep)>,
 }
 
@@ -33,16 +33,14 @@ enum RootStep {
     MountEmpty,
     MountTerminals,
     MakeReadOnly,
-    /// Only the tmpfs itself, and not what is mounted in it.
+    /// Makes a tmpfs read-only, and not what is mounted in it.
     Seal,
 }
 
 /// What is to be at a path.
 #[derive(Clone, PartialEq)]
 enum RootEntry {
-    Shared {
-        is_read_only: bool,
-    },
+    Shared(PathAccess),
     Link(PathBuf),
     Withheld,
     Scratch,
@@ -55,25 +53,25 @@ impl OwnRoot {
         let mut steps = Vec::new();
         let mut made = BTreeSet::from([Path::new("/")]);
         let mut mounted = Vec::<(&Path, &RootEntry)>::new();
-        let contents = contents(view, isolation);
+        let entries = entries(view, isolation);
         let relative = |path: &Path| c_path(&Path::new(".").join(path.strip_prefix("/").unwrap_or(path)));
         // A folder comes before all that is in it.
-        for (path, content) in &contents {
-            let around = mounted.iter().rfind(|(outer, _)| path.starts_with(outer)).map(|(_, content)| *content);
-            let is_there = matches!(around, Some(RootEntry::Shared { .. } | RootEntry::Scratch));
-            let is_needless = match content {
-                _ if matches!(around, Some(RootEntry::Link(_))) => true,
-                RootEntry::Shared { .. } => around == Some(content),
-                RootEntry::Link(_) | RootEntry::Placeholder => is_there,
-                RootEntry::Withheld => !is_there,
+        for (path, entry) in &entries {
+            let enclosing = mounted.iter().rfind(|(outer, _)| path.starts_with(outer)).map(|(_, entry)| *entry);
+            let is_within_machines_mount = matches!(enclosing, Some(RootEntry::Shared(_) | RootEntry::Scratch));
+            let is_needless = match entry {
+                _ if matches!(enclosing, Some(RootEntry::Link(_))) => true,
+                RootEntry::Shared(_) => enclosing == Some(entry),
+                RootEntry::Link(_) | RootEntry::Placeholder => is_within_machines_mount,
+                RootEntry::Withheld => !is_within_machines_mount,
                 RootEntry::Scratch => false,
             };
             if is_needless {
                 continue;
             }
-            if !is_there {
-                let is_file = matches!(content, RootEntry::Shared { .. }) && !path.is_dir();
-                let is_folder = !is_file && !matches!(content, RootEntry::Link(_));
+            if !is_within_machines_mount {
+                let is_file = matches!(entry, RootEntry::Shared(_)) && !path.is_dir();
+                let is_folder = !is_file && !matches!(entry, RootEntry::Link(_));
                 let folders = Vec::from_iter(path.ancestors().skip(usize::from(!is_folder)));
                 for folder in folders.into_iter().rev().filter(|folder| made.insert(folder)) {
                     steps.push((relative(folder)?, RootStep::MakeFolder));
@@ -82,55 +80,55 @@ impl OwnRoot {
                     steps.push((relative(path)?, RootStep::MakeFile));
                 }
             }
-            let step = match content {
-                RootEntry::Shared { .. } => RootStep::Bind(c_path(path)?),
+            let step = match entry {
+                RootEntry::Shared(_) => RootStep::Bind(c_path(path)?),
                 RootEntry::Link(target) => RootStep::MakeLink(c_path(target)?),
                 RootEntry::Withheld => RootStep::MountEmpty,
                 RootEntry::Scratch => RootStep::BindScratch,
                 RootEntry::Placeholder => continue,
             };
             steps.push((relative(path)?, step));
-            if *content == (RootEntry::Shared { is_read_only: true }) {
+            if *entry == RootEntry::Shared(PathAccess::ReadOnly) {
                 steps.push((relative(path)?, RootStep::MakeReadOnly));
             }
             made.extend(path.ancestors());
-            mounted.push((path, content));
+            mounted.push((path, entry));
         }
         if Path::new("/dev/pts").is_dir() {
             steps.push((c"dev/pts".into(), RootStep::MountTerminals));
         }
-        for (path, _) in mounted.iter().filter(|(_, content)| **content == RootEntry::Withheld) {
+        for (path, _) in mounted.iter().filter(|(_, entry)| **entry == RootEntry::Withheld) {
             steps.push((relative(path)?, RootStep::Seal));
         }
         steps.push((c".".into(), RootStep::Seal));
         Ok(Self { staging: c_path(view.scratch.parent().unwrap_or(&view.scratch))?, steps })
     }
 
-    /// In the new process.
+    /// Builds the root folder, and changes to it. The new process calls this.
     pub(crate) fn enter(&self, scratch: OwnedFd) -> io::Result<()> {
         let bind = MsFlags::MS_BIND | MsFlags::MS_REC;
         dup2_stdin(scratch)?;
-        mount_empty(&self.staging)?;
+        mount_empty_folder(&self.staging)?;
         chdir(&self.staging)?;
-        for (place, step) in &self.steps {
-            let place = place.as_c_str();
+        for (path, step) in &self.steps {
+            let path = path.as_c_str();
             match step {
-                RootStep::MakeFolder => mkdir(place, Mode::from_raw_mode(0o755))?,
-                RootStep::MakeFile => drop(open(place, OFlags::CREATE | OFlags::CLOEXEC, Mode::RUSR)?),
-                RootStep::MakeLink(target) => symlink(target, place)?,
-                RootStep::Bind(source) => mount(Some(source.as_c_str()), place, NONE, bind, NONE)?,
-                RootStep::BindScratch => mount(Some(STDIN_PATH), place, NONE, bind, NONE)?,
-                RootStep::MountEmpty => mount_empty(place)?,
-                // The lender's terminals belong to the job's user.
+                RootStep::MakeFolder => mkdir(path, Mode::from_raw_mode(0o755))?,
+                RootStep::MakeFile => drop(open(path, OFlags::CREATE | OFlags::CLOEXEC, Mode::RUSR)?),
+                RootStep::MakeLink(target) => symlink(target, path)?,
+                RootStep::Bind(source) => mount(Some(source.as_c_str()), path, NONE, bind, NONE)?,
+                RootStep::BindScratch => mount(Some(STDIN_PATH), path, NONE, bind, NONE)?,
+                RootStep::MountEmpty => mount_empty_folder(path)?,
+                // The machine's own terminals may belong to the job's user, so the job gets new ones.
                 RootStep::MountTerminals => mount(
                     Some(c"devpts"),
-                    place,
+                    path,
                     Some(c"devpts"),
                     MsFlags::MS_NOSUID,
                     Some(c"newinstance,ptmxmode=0666"),
                 )?,
-                RootStep::MakeReadOnly => make_read_only(place)?,
-                RootStep::Seal => remount_read_only(place)?,
+                RootStep::MakeReadOnly => make_read_only(path)?,
+                RootStep::Seal => remount_read_only(path)?,
             }
         }
         // The old root comes to lie over the new one, so it needs no folder of its own.
@@ -140,40 +138,23 @@ impl OwnRoot {
     }
 }
 
-fn contents(view: &FilesystemView, isolation: &Isolation) -> BTreeMap<PathBuf, RootEntry> {
-    let mut contents =
-        BTreeMap::from_iter(isolation.withheld_from(view).map(|path| (path.into(), RootEntry::Withheld)));
-    for (path, is_read_only) in isolation.shared().chain(["/dev", "/proc"].map(|path| (Path::new(path), false))) {
+/// All that the new root folder is to have, by path.
+fn entries(view: &FilesystemView, isolation: &Isolation) -> BTreeMap<PathBuf, RootEntry> {
+    let mut entries = BTreeMap::from_iter(isolation.withheld_from(view).map(|path| (path.into(), RootEntry::Withheld)));
+    for (path, access) in
+        isolation.shared_paths().chain(["/dev", "/proc"].map(|path| (Path::new(path), PathAccess::ReadWrite)))
+    {
         let Ok(real) = path.canonicalize() else { continue };
         if real != path {
-            contents.insert(path.into(), RootEntry::Link(real.clone()));
+            entries.insert(path.into(), RootEntry::Link(real.clone()));
         }
         // What lies in a private folder has been mounted there.
         if !view.is_private(&real) {
-            contents.insert(real, RootEntry::Shared { is_read_only });
+            entries.insert(real, RootEntry::Shared(access));
         }
     }
-    contents.extend(view.private.iter().map(|shared| (shared.clone(), RootEntry::Placeholder)));
-    contents.extend(view.scratch.parent().map(|execute| (execute.into(), RootEntry::Withheld)));
-    contents.insert(view.scratch.clone(), RootEntry::Scratch);
-    contents
-}
-
-fn mount_empty(place: &CStr) -> io::Result<()> {
-    Ok(mount(Some(c"tmpfs"), place, Some(c"tmpfs"), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, Some(c"mode=755"))?)
-}
-
-/// With the mounts below it, where the kernel can do that.
-pub(crate) fn make_read_only(place: &CStr) -> io::Result<()> {
-    match spawn::make_mounts_read_only(place) {
-        Err(Errno::ENOSYS | Errno::EPERM) => remount_read_only(place),
-        done => Ok(done?),
-    }
-}
-
-fn remount_read_only(place: &CStr) -> io::Result<()> {
-    // A user namespace may not drop these, and `statvfs` has the same numbers for them.
-    let restrictions = MsFlags::from_bits_truncate(statvfs(place)?.f_flag.bits() as _)
-        & (MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC);
-    Ok(mount(NONE, place, NONE, MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_RDONLY | restrictions, NONE)?)
+    entries.extend(view.private.iter().map(|shared| (shared.clone(), RootEntry::Placeholder)));
+    entries.extend(view.scratch.parent().map(|execute| (execute.into(), RootEntry::Withheld)));
+    entries.insert(view.scratch.clone(), RootEntry::Scratch);
+    entries
 }

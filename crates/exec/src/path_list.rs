@@ -1,4 +1,4 @@
-//! A knob's list of absolute paths. Commas or spaces part them. A path with either stands in double quotes, within which a
+//! A knob's list of absolute paths. Commas or spaces separate them. A path with either stands in double quotes, within which a
 //! quote is written twice.
 
 use std::path::PathBuf;
@@ -14,26 +14,29 @@ pub enum PathListError {
 }
 
 pub fn parse_path_list(list: &str) -> Result<Vec<PathBuf>, PathListError> {
-    let mut entries = vec![String::new()];
+    let mut entries = Vec::new();
+    let mut entry = String::new();
     let mut is_quoted = false;
     let mut letters = list.chars().peekable();
     while let Some(letter) = letters.next() {
         match letter {
+            // Within quotes, a doubled quote falls through to the last arm, and stands for one.
             '"' if !is_quoted || letters.next_if_eq(&'"').is_none() => is_quoted = !is_quoted,
-            ',' | ' ' | '\t' | '\n' if !is_quoted => entries.push(String::new()),
-            _ => entries.last_mut().into_iter().for_each(|entry| entry.push(letter)),
+            ',' | ' ' | '\t' | '\n' if !is_quoted => entries.push(std::mem::take(&mut entry)),
+            _ => entry.push(letter),
         }
     }
     if is_quoted {
         return Err(PathListError::OpenQuote);
     }
+    entries.push(entry);
     let absolute = |entry: String| {
         if entry.starts_with('/') { Ok(path_from_text(&entry)) } else { Err(PathListError::Relative(entry)) }
     };
     entries.into_iter().filter(|entry| !entry.is_empty()).map(absolute).collect()
 }
 
-/// As an entry of such a list.
+/// Writes a path as an entry of such a list.
 pub fn quote_path(path: &str) -> String {
     format!("\"{}\"", path.replace('"', "\"\""))
 }

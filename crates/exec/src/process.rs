@@ -1,6 +1,5 @@
 //! A running program as a daemon holds it, whether it is real or simulated.
 
-use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -113,7 +112,7 @@ impl JobProcess {
         match &self.0 {
             ProcessKind::Supervised(process) => process.wait().await,
             ProcessKind::Simulated(process) => {
-                let status: ExitStatus = process.wait().await;
+                let status = process.wait().await;
                 let duration = process.started_at.elapsed();
                 ProgramExit { status, usage: process.program.usage(), duration, left_processes: false }
             }

@@ -1,6 +1,6 @@
 //! A seccomp filter that keeps a job from making Unix sockets; see seccomp(2).
 //!
-//! Landlock does not guard `connect`, so without this a job could have the lender's own systemd, tmux or ssh-agent act for it.
+//! Landlock does not guard `connect`, so without this a job could have its user's own systemd, tmux or ssh-agent act for it.
 
 #![expect(unsafe_code, reason = "libc has no wrapper for seccomp, and the new process may not allocate")]
 
@@ -27,7 +27,7 @@ const SECOND_ARGUMENT: u32 = 24;
 const FOREIGN_CALLS: u32 = 0x4000_0000;
 const SOCKET_TYPE: u32 = 0xf;
 
-/// In the new process, which must have set `no_new_privs`.
+/// The new process calls this, and must have set `no_new_privs`.
 pub(crate) fn enforce() -> io::Result<()> {
     let step = |code: u32, k| sock_filter { code: code as u16, jt: 0, jf: 0, k };
     let load = |offset| step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset);
@@ -61,7 +61,8 @@ pub(crate) fn enforce() -> io::Result<()> {
     let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     // SAFETY: `filter` points to as many steps as it says, and the kernel copies them.
     let done = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::c_ulong::from(libc::SECCOMP_MODE_FILTER), &filter) };
-    Ok(Errno::result(done).map(drop)?)
+    Errno::result(done)?;
+    Ok(())
 }
 
 #[cfg(test)]
@@ -74,7 +75,7 @@ mod tests {
     #[test]
     fn only_unix_sockets_that_could_reach_others_are_refused() {
         let outcomes = std::cell::Cell::new([false; 4]);
-        let filtered = crate::spawn::try_in_child(CloneFlags::empty(), || {
+        let filtered = crate::vfork::try_in_child(CloneFlags::empty(), || {
             rustix::thread::set_no_new_privs(true)?;
             enforce()?;
             let one = |family| socket(family, SockType::Stream, SockFlag::empty(), None).is_ok();

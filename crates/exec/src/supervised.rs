@@ -19,30 +19,32 @@ use crate::exit::{ProgramExit, stop_signal};
 use crate::report::{ExitRecord, MAX_REPORT, SupervisorReport};
 use crate::spawn::SpawnedPids;
 use crate::tree;
-use crate::usage::{ProcessTree, ProcessUsage};
+use crate::usage::{ProcessTree, ProcessUsage, traps_stop_signals};
 
-/// Dropping it kills it.
+/// A real program. [`JobProcess`](crate::JobProcess) describes its methods. Dropping it kills the program.
 pub(crate) struct SupervisedProcess {
     program: Pid,
-    began: Instant,
+    started_at: Instant,
     supervisor: Arc<SupervisorHandle>,
     runtime: Handle,
 }
 
 struct SupervisorHandle {
     pid: Pid,
-    /// It carries packets, which tokio has no type for.
+    /// The socket carries packets, which tokio has no type for.
     socket: UnixStream,
     reports: Mutex<SupervisorReports>,
 }
 
+/// What the daemon has heard from a supervisor so far.
 #[derive(Clone, Copy, Default)]
 struct SupervisorReports {
     /// The first of the stop signals that the supervisor itself was sent.
     signal: Option<Signal>,
+    /// The exit, and when its report came.
     exit: Option<(ExitRecord, Instant)>,
     is_gone: bool,
-    /// After this the supervisor's pid may be another's.
+    /// Once it is reaped, the supervisor's pid may be another's.
     is_reaped: bool,
 }
 
@@ -56,25 +58,22 @@ impl SupervisedProcess {
             .and_then(|()| UnixStream::from_std(socket))
             .inspect_err(|_| tree::reap_supervisor(pids.supervisor))?;
         let supervisor = Arc::new(SupervisorHandle { pid: pids.supervisor, socket, reports: Mutex::default() });
-        Ok(Self { program: pids.program, began: Instant::now(), supervisor, runtime: runtime.clone() })
+        Ok(Self { program: pids.program, started_at: Instant::now(), supervisor, runtime: runtime.clone() })
     }
 
-    /// The program's own.
     pub(crate) fn pid(&self) -> i32 {
         self.program.as_raw_pid()
     }
 
-    /// `None` once the program has ended.
+    /// Returns `None` once the program has ended.
     pub(crate) fn tree(&self) -> Option<ProcessTree> {
         (!self.supervisor.reports.lock().has_ended()).then(|| ProcessTree::below(self.supervisor.pid))
     }
 
-    /// Safe to cancel.
     pub(crate) async fn exited(&self) {
         self.supervisor.listen_until(SupervisorReports::has_ended).await;
     }
 
-    /// Safe to cancel. Only one task at a time may wait for a process.
     pub(crate) async fn exited_or_signalled(&self) {
         self.supervisor.listen_until(|reports| reports.has_ended() || reports.signal.is_some()).await;
     }
@@ -91,7 +90,6 @@ impl SupervisedProcess {
         self.supervisor.listen_until(|reports| reports.signal.is_some())
     }
 
-    /// Returns once nothing of the job is left.
     pub(crate) async fn wait(&self) -> ProgramExit {
         self.exited().await;
         let reported = self.supervisor.reports.lock().exit;
@@ -105,14 +103,14 @@ impl SupervisedProcess {
             system: exit.system_microseconds as f64 / 1e6,
             bytes_read: exit.blocks_read.saturating_mul(512),
             bytes_written: exit.blocks_written.saturating_mul(512),
-            traps_stop_signals: crate::usage::traps_stop_signals(exit.caught_signals),
+            traps_stop_signals: traps_stop_signals(exit.caught_signals),
             ..ProcessUsage::default()
         };
-        let duration = when.saturating_duration_since(self.began);
+        let duration = when.saturating_duration_since(self.started_at);
         ProgramExit { status: ExitStatus::from_raw(exit.status), usage, duration, left_processes: exit.left_processes }
     }
 
-    /// To the program alone, which may pass it on.
+    /// The supervisor sends the signal, since only it knows whether the pid is still the program's.
     pub(crate) fn signal(&self, signal: Signal) {
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
         // It fails only if the supervisor is gone, and the program with it.
@@ -131,7 +129,7 @@ impl SupervisedProcess {
 impl Drop for SupervisedProcess {
     fn drop(&mut self) {
         self.signal_all(Signal::KILL);
-        // The supervisor takes this as its dismissal. It fails only if that is gone already.
+        // The supervisor exits when its socket closes. The call fails only if it is gone already.
         let _ = shutdown(self.supervisor.socket.as_raw_fd(), Shutdown::Write);
         self.runtime.spawn(self.supervisor.clone().reap_when_gone());
     }
@@ -171,9 +169,10 @@ impl SupervisorHandle {
         if reports.is_reaped {
             return;
         }
-        // It has closed its files, so this does not wait long.
+        // The supervisor has closed its files, so this does not wait long.
         tree::reap_supervisor(self.pid);
         if reports.exit.is_none() {
+            // The daemon's periodic sweep makes up for one that fails.
             let _ = eyrie_host::spawn_blocking(tree::kill_strays).await;
         }
     }
@@ -185,7 +184,7 @@ impl SupervisorReports {
     }
 
     fn note(&mut self, packet: &[u8]) {
-        match parse(packet) {
+        match parse_report(packet) {
             Some(SupervisorReport::Exit(exit)) => self.exit = Some((exit, Instant::now())),
             Some(SupervisorReport::Signal(number)) => self.signal = self.signal.or(stop_signal(number)),
             None if packet.is_empty() => {
@@ -197,7 +196,7 @@ impl SupervisorReports {
     }
 }
 
-fn parse(packet: &[u8]) -> Option<SupervisorReport> {
+fn parse_report(packet: &[u8]) -> Option<SupervisorReport> {
     match Vec::from_iter(str::from_utf8(packet).ok()?.strip_suffix('\n')?.split(' '))[..] {
         ["signal", number] => Some(SupervisorReport::Signal(number.parse().ok()?)),
         ["exit", "1", status, user, system, read, written, caught, left] => Some(SupervisorReport::Exit(ExitRecord {
@@ -230,7 +229,7 @@ mod tests {
         });
         let line = report.to_string();
         assert!(line.len() <= MAX_REPORT);
-        assert_eq!(parse(line.as_bytes()), Some(report));
-        assert!((0..line.len()).all(|length| parse(&line.as_bytes()[..length]).is_none()));
+        assert_eq!(parse_report(line.as_bytes()), Some(report));
+        assert!((0..line.len()).all(|length| parse_report(&line.as_bytes()[..length]).is_none()));
     }
 }

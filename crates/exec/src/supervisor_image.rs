@@ -9,7 +9,7 @@ use rustix::fs::{Access, AtFlags, CWD, MemfdFlags, SealFlags, accessat, fcntl_ad
 
 const IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/supervisor"));
 
-/// A file that can be executed, and that has no name.
+/// Puts the program in a file that has no name, and opens that for execution.
 pub(crate) fn open() -> io::Result<OwnedFd> {
     in_memory().or_else(|_| on_disk())
 }
@@ -24,7 +24,7 @@ fn in_memory() -> io::Result<OwnedFd> {
     for_execution(&file)
 }
 
-/// For a machine that forbids programs in memory, with `vm.memfd_noexec`.
+/// This is for a machine that forbids programs in memory, with `vm.memfd_noexec`.
 fn on_disk() -> io::Result<OwnedFd> {
     let mut file = tempfile::tempfile()?;
     file.write_all(IMAGE)?;

@@ -12,7 +12,7 @@ use rustix::process::{Pid, kill_process};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
-use crate::usage::field;
+use crate::usage::number_after;
 use crate::*;
 
 fn shell(script: &str) -> LaunchSpec {
@@ -27,7 +27,7 @@ async fn output_of(launcher: &Launcher, launch: LaunchSpec) -> String {
     output
 }
 
-/// The script prints a line of pids, once it is ready.
+/// Starts a script that prints a line of pids, once it is ready.
 async fn start(launch: LaunchSpec) -> (JobProcess, Vec<Pid>) {
     let (process, pipe) = Launcher::start().unwrap().launch_with_output(launch).await.unwrap();
     let line = BufReader::new(pipe).lines().next_line().await.unwrap().unwrap();
@@ -49,7 +49,7 @@ async fn a_small_supervisor_kills_what_the_program_leaves_and_records_the_exit()
     assert!(!exists(pids[1]) && process.outside_signal().is_none());
     assert!(fs::read_to_string(record).unwrap().starts_with("exit 1 1792 "));
     let status = fs::read_to_string(format!("/proc/{}/status", pids[0])).unwrap();
-    assert!(field(&status, "RssAnon:").unwrap() + field(&status, "RssShmem:").unwrap() < 200, "{status}");
+    assert!(number_after(&status, "RssAnon:").unwrap() + number_after(&status, "RssShmem:").unwrap() < 200, "{status}");
 }
 
 #[tokio::test]
@@ -117,7 +117,7 @@ async fn a_failure_names_its_step() {
 fn machine() -> (TempDir, FilesystemView) {
     let top = TempDir::new().unwrap();
     for name in [
-        "lender",
+        "private",
         "shared/data",
         "shared/my token",
         "shared/home/key",
@@ -135,7 +135,9 @@ fn machine() -> (TempDir, FilesystemView) {
         private: vec![path("tmp")],
         ..FilesystemView::default()
     };
-    view.folders().iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+    for folder in view.backing_folders() {
+        fs::create_dir_all(folder).unwrap();
+    }
     (top, view)
 }
 
@@ -170,7 +172,7 @@ async fn an_isolated_job_reads_only_what_is_shared_and_writes_only_its_own() {
         view.isolation = Some(isolation);
         let mut launch = shell(
             "mkdir a; echo mine >f; mv f a/; cat a/f; echo changed >>$0/shared/data; \
-             cat $0/lender $0/shared/data \"$0/shared/my token\" $0/shared/home/key ../other/result $0/tmp/x $0/tmp/own/in",
+             cat $0/private $0/shared/data \"$0/shared/my token\" $0/shared/home/key ../other/result $0/tmp/x $0/tmp/own/in",
         );
         launch.arguments.push(top.display().to_string());
         launch.folder = view.scratch.clone();

@@ -26,8 +26,9 @@ const FOR_EVER: c_int = -1;
 
 struct JobSupervisor {
     program: c_int,
-    /// `Some` once the program is reaped, after which its pid may be another's.
+    /// The exit is known once the program is reaped, after which its pid may be another's.
     exit: Option<ExitRecord>,
+    /// The signalfd through which every signal arrives.
     signals: c_int,
     has_daemon: bool,
 }
@@ -72,6 +73,7 @@ impl JobSupervisor {
         }
     }
 
+    /// Reaps the children that have ended, and notes the program's exit.
     fn reap(&mut self) -> ChildrenState {
         loop {
             match system::look_at_children() {
@@ -85,10 +87,11 @@ impl JobSupervisor {
         }
     }
 
-    /// Their own children then become the supervisor's, and die in the next round. A whole process group dies at once,
+    /// Kills the supervisor's children. Their own children then become the supervisor's, and die in the next round. A whole process group dies at once,
     /// which stops a job that forks faster than that.
     fn kill_children(&self) {
         let mut path = StackText::<64>::new();
+        // The buffer holds the longest path.
         let _ = write!(path, "/proc/self/task/{}/children\0", system::own_pid());
         let list = StackText::<4096>::of_file(path.bytes());
         // The last pid of a long list may be cut short, and then has no space after it.
@@ -99,7 +102,7 @@ impl JobSupervisor {
         }
     }
 
-    /// Waits for a signal or for the daemon. False if the time ran out.
+    /// Waits for a signal or for the daemon. Returns false if the time ran out.
     fn listen(&mut self, milliseconds: c_int) -> bool {
         let daemon = if self.has_daemon { DAEMON } else { system::NO_FILE };
         let [has_signal, has_order] = system::wait_to_read([self.signals, daemon], milliseconds);
@@ -124,6 +127,7 @@ fn caught_signals(pid: c_int) -> u64 {
     /// `sigcatch` is field 34 of proc_pid_stat(5), and the name, which may hold anything, is field 2.
     const AFTER_NAME: usize = 32;
     let mut path = StackText::<64>::new();
+    // The buffer holds the longest path.
     let _ = write!(path, "/proc/{pid}/stat\0");
     let stat = StackText::<1024>::of_file(path.bytes());
     let fields = stat.bytes().rsplit(|byte| *byte == b')').next().unwrap_or_default();

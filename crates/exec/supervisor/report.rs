@@ -22,7 +22,7 @@ pub(crate) enum SupervisorReport {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct ExitRecord {
-    /// As `wait` gives it.
+    /// The status as `wait` gives it.
     pub(crate) status: i32,
     pub(crate) user_microseconds: u64,
     pub(crate) system_microseconds: u64,

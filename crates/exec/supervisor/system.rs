@@ -84,7 +84,7 @@ pub(crate) enum ChildrenState {
     Ended(c_int),
 }
 
-/// Up to `N` bytes, on the stack.
+/// A text of up to `N` bytes, on the stack.
 pub(crate) struct StackText<const N: usize> {
     buffer: [u8; N],
     length: usize,
@@ -95,7 +95,7 @@ impl<const N: usize> StackText<N> {
         Self { buffer: [0; N], length: 0 }
     }
 
-    /// What one read gives; nothing if it fails. The path ends with a NUL.
+    /// Reads a file with one call, and is empty if that fails. The path ends with a NUL.
     pub(crate) fn of_file(path: &[u8]) -> Self {
         let mut text = Self::new();
         if let Ok(path) = CStr::from_bytes_with_nul(path) {

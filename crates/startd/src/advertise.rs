@@ -1,96 +1,109 @@
-//! Keeping the collectors up to date.
+//! Keeping the collectors up to date: `UPDATE_STARTD_AD` and `INVALIDATE_STARTD_ADS`.
 
+use std::mem::take;
 use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_classad::Ad;
+use eyrie_daemon::Daemon;
 use eyrie_host::Instant;
 use eyrie_wire::Command;
 use tokio::time::{sleep, sleep_until, timeout};
 
-use crate::Startd;
+use crate::host_monitor::HostMonitor;
+use crate::machine::Machine;
+use crate::shared_machine::SharedMachine;
 
-/// Between two rounds of updates.
-const REST: Duration = Duration::from_millis(200);
-/// How long a change that no match depends on may wait.
-const LEISURE: Duration = Duration::from_secs(2);
-const REGISTERING: Duration = Duration::from_secs(5);
-const FIRST_REJOIN: Duration = Duration::from_secs(2);
+/// The shortest pause between two rounds of updates.
+const MIN_UPDATE_PAUSE: Duration = Duration::from_millis(200);
+/// How long a change that no match depends on may wait to be sent.
+const MAX_UPDATE_DELAY: Duration = Duration::from_secs(2);
+/// How long the first update waits for the startd to be registered at its CCB broker.
+const CCB_REGISTRATION_TIMEOUT: Duration = Duration::from_secs(5);
+/// The longest pause before all ads are sent again to a collector that has hung up for the first time.
+const FIRST_RESEND_DELAY: Duration = Duration::from_secs(2);
 
-impl Startd {
-    pub(crate) async fn keep_advertising(self: Arc<Self>) {
-        let mut moves = self.daemon.moves();
-        let mut refresh = Instant::now();
-        let mut rejoin = FIRST_REJOIN;
-        let mut hung_up = Instant::now();
-        if self.settings().has_broker {
-            // A match at an address without its broker would only fail.
-            let _ = timeout(REGISTERING, async { moves.wait_for(|address| address.is_hidden()).await.is_ok() }).await;
-            self.describe_host();
-            self.with(|machine| machine.renew_offers());
-        }
-        loop {
-            let interval = self.settings().update_interval;
-            let is_whole = Instant::now() >= refresh;
-            refresh = if is_whole { Instant::now() + interval } else { refresh.min(Instant::now() + interval) };
-            self.advertise(is_whole);
-            sleep(REST).await;
-            tokio::select! {
-                () = self.urgent.notified() => {}
-                () = sleep_until(refresh.min(Instant::now() + LEISURE)) => {}
-                Ok(()) = moves.changed() => {
-                    self.describe_host();
-                    self.with(|machine| machine.renew_offers());
-                    refresh = Instant::now();
-                }
-                // It may have restarted, or be shedding load, which all its workers should not answer at once.
-                () = self.daemon.collector_hung_up() => {
-                    rejoin = if hung_up.elapsed() > 2 * interval { FIRST_REJOIN } else { (rejoin * 2).min(interval) };
-                    hung_up = Instant::now();
-                    refresh = refresh.min(hung_up + rejoin.mul_f64(0.25 + fastrand::f64() * 0.75));
-                }
-            }
-        }
+/// Sends the ads that have changed, and all of them every `UPDATE_INTERVAL`.
+pub(crate) async fn run(daemon: Arc<Daemon>, machine: Arc<SharedMachine>, host: Arc<HostMonitor>) {
+    let adopt_new_address = || {
+        host.refresh();
+        machine.update(Machine::renew_all_claim_ids);
+    };
+    let mut address = daemon.moves();
+    let mut full_update_at = Instant::now();
+    let mut resend_delay = FIRST_RESEND_DELAY;
+    let mut hung_up_at = Instant::now();
+    if machine.settings().has_broker {
+        // A match at an address without its broker would only fail. After the timeout that address is the best there is.
+        let registered = async { address.wait_for(|address| address.is_hidden()).await.is_ok() };
+        let _ = timeout(CCB_REGISTRATION_TIMEOUT, registered).await;
+        adopt_new_address();
     }
-
-    pub(crate) fn withdraw(&self) {
-        let mut machine = self.machine.lock();
-        let gone = std::mem::take(&mut machine.pending.gone);
-        let slots = std::mem::take(&mut machine.slots);
-        gone.iter().chain(slots.values().map(|slot| &slot.name)).for_each(|name| self.invalidate("Machine", name));
-        self.invalidate("StartD", &machine.name);
-    }
-
-    fn advertise(self: &Arc<Self>, is_whole: bool) {
-        self.with(|machine| {
-            if is_whole {
-                machine.touch_all();
+    loop {
+        let interval = machine.settings().update_interval;
+        let is_full_update = Instant::now() >= full_update_at;
+        if is_full_update || full_update_at > Instant::now() + interval {
+            full_update_at = Instant::now() + interval;
+        }
+        machine.update(|machine| {
+            if is_full_update {
+                machine.mark_all_changed();
             }
-            if !machine.pending.changed.is_empty() {
-                machine.describe_totals();
-            }
-            // It has no slots once it has withdrawn.
-            if std::mem::take(&mut machine.pending.concerns_daemon) && !machine.slots.is_empty() {
-                self.daemon.advertise(Command::UPDATE_STARTD_AD, machine.daemon_ad());
-            }
-            machine.pending.is_urgent = false;
-            std::mem::take(&mut machine.pending.gone).iter().for_each(|name| self.invalidate("Machine", name));
-            // A partitionable slot goes after those carved from it, so that a negotiator never misses what they use.
-            for id in std::mem::take(&mut machine.pending.changed).into_iter().rev() {
-                machine
-                    .whole_ad(id)
-                    .into_iter()
-                    .for_each(|(ad, secrets)| self.daemon.advertise_with(Command::UPDATE_STARTD_AD, ad, secrets));
-            }
+            send_pending_updates(&daemon, machine);
         });
+        sleep(MIN_UPDATE_PAUSE).await;
+        tokio::select! {
+            () = machine.urgent_change() => {}
+            () = sleep_until(full_update_at.min(Instant::now() + MAX_UPDATE_DELAY)) => {}
+            Ok(()) = address.changed() => {
+                adopt_new_address();
+                full_update_at = Instant::now();
+            }
+            // The collector may have restarted or be shedding load, so its workers should not all answer at once.
+            () = daemon.collector_hung_up() => {
+                let is_first = hung_up_at.elapsed() > 2 * interval;
+                resend_delay = if is_first { FIRST_RESEND_DELAY } else { (resend_delay * 2).min(interval) };
+                hung_up_at = Instant::now();
+                full_update_at = full_update_at.min(hung_up_at + resend_delay.mul_f64(0.25 + fastrand::f64() * 0.75));
+            }
+        }
     }
+}
 
-    fn invalidate(&self, kind: &str, name: &str) {
-        let mut query = Ad::builder();
-        query.set("MyType", "Query").set("TargetType", kind).set("Name", name).set("Requirements", false);
-        self.daemon.advertise(
-            Command::INVALIDATE_STARTD_ADS,
-            query.set("MyAddress", self.daemon.address().to_string()).build(),
-        );
+/// Removes all slots from the machine and from the collectors.
+pub(crate) fn withdraw(daemon: &Daemon, machine: &SharedMachine) {
+    let mut machine = machine.lock();
+    let removed = take(&mut machine.pending.removed_slots);
+    let slots = take(&mut machine.slots);
+    for name in removed.iter().chain(slots.values().map(|slot| &slot.name)) {
+        invalidate(daemon, "Machine", name);
     }
+    invalidate(daemon, "StartD", &machine.name);
+}
+
+fn send_pending_updates(daemon: &Daemon, machine: &mut Machine) {
+    if !machine.pending.changed_slots.is_empty() {
+        machine.describe_totals();
+    }
+    let has_withdrawn = machine.slots.is_empty();
+    if take(&mut machine.pending.has_daemon_ad_changed) && !has_withdrawn {
+        daemon.advertise(Command::UPDATE_STARTD_AD, machine.daemon_ad());
+    }
+    machine.pending.is_urgent = false;
+    for name in take(&mut machine.pending.removed_slots) {
+        invalidate(daemon, "Machine", &name);
+    }
+    // A partitionable slot goes after its dynamic slots, so that a negotiator never misses what they use.
+    for id in take(&mut machine.pending.changed_slots).into_iter().rev() {
+        if let Some((ad, claim_ids)) = machine.ad_for_collector(id) {
+            daemon.advertise_with(Command::UPDATE_STARTD_AD, ad, claim_ids);
+        }
+    }
+}
+
+fn invalidate(daemon: &Daemon, ad_type: &str, name: &str) {
+    let mut query = Ad::builder();
+    query.set("MyType", "Query").set("TargetType", ad_type).set("Name", name).set("Requirements", false);
+    query.set("MyAddress", daemon.address().to_string());
+    daemon.advertise(Command::INVALIDATE_STARTD_ADS, query.build());
 }

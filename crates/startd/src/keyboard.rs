@@ -10,21 +10,22 @@ pub(crate) struct KeyboardSettings {
     /// Slots up to this number see the keyboard, and the others an owner who is always away.
     pub(crate) keyboard_slots: usize,
     pub(crate) console_slots: usize,
-    /// For the others, idleness counts from this many seconds before the start.
+    /// In the other slots, idleness counts from this many seconds before the startd started.
     pub(crate) disconnected_boost: i64,
     console_devices: Vec<PathBuf>,
 }
 
-/// The times of the latest input.
+/// The Unix times of the latest input.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct LastInput {
-    /// On any terminal, or at the console.
+    /// The latest input on any terminal, or at the console.
     pub(crate) keyboard: i64,
     pub(crate) console: i64,
 }
 
-/// What is known of the console between two readings.
-pub(crate) struct Console {
+/// What is remembered of the console between two readings.
+pub(crate) struct ConsoleActivity {
+    /// The count of the input devices' interrupts at the last reading.
     interrupts: Option<u64>,
     last_event: i64,
 }
@@ -43,28 +44,31 @@ impl KeyboardSettings {
         })
     }
 
-    pub(crate) fn is_watched(&self) -> bool {
+    fn is_watched(&self) -> bool {
         self.keyboard_slots > 0 || self.console_slots > 0
     }
 }
 
-impl Console {
-    /// Input from before the start shows in no count of interrupts, so it is taken to have been just then.
+impl ConsoleActivity {
+    /// Input from before the start shows in no count of interrupts, so the last input is taken to have been at the start.
     pub(crate) fn new(started: i64) -> Self {
         Self { interrupts: None, last_event: started }
     }
 
-    /// `condor_kbdd` has seen input in a graphical session.
+    /// Notes that `condor_kbdd` has seen input in a graphical session.
     pub(crate) fn note_event(&mut self, now: i64) {
         self.last_event = now;
     }
 
-    /// The kernel sets a terminal's access time when input is read from it.
-    pub(crate) fn read(&mut self, settings: &KeyboardSettings, now: i64) -> LastInput {
-        self.note_interrupts(&fs::read_to_string("/proc/interrupts").unwrap_or_default(), now);
+    /// Reads the interrupts and the terminals, whose access times the kernel sets when input is read from them.
+    pub(crate) fn last_input(&mut self, settings: &KeyboardSettings, now: i64) -> LastInput {
+        if !settings.is_watched() || eyrie_host::is_simulated() {
+            return LastInput::default();
+        }
+        self.note_interrupts(&eyrie_host::process::read_proc("/proc/interrupts"), now);
         let accessed = |path: &PathBuf| Some(fs::metadata(path).ok()?.atime());
         let console = settings.console_devices.iter().filter_map(accessed).fold(self.last_event, i64::max);
-        let terminals = [numbered("/dev/pts", ""), numbered("/dev", "tty")].concat();
+        let terminals = [numbered_entries("/dev/pts", ""), numbered_entries("/dev", "tty")].concat();
         let keyboard = terminals.iter().filter_map(accessed).fold(console, i64::max);
         LastInput { keyboard: keyboard.min(now), console: console.min(now) }
     }
@@ -81,7 +85,7 @@ impl Console {
 }
 
 /// The entries of a folder whose names are the prefix and a number.
-fn numbered(folder: &str, prefix: &str) -> Vec<PathBuf> {
+fn numbered_entries(folder: &str, prefix: &str) -> Vec<PathBuf> {
     let is_numbered = |name: &str| name.strip_prefix(prefix).is_some_and(|digits| digits.parse::<u32>().is_ok());
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter(|entry| entry.file_name().to_str().is_some_and(is_numbered)).map(|entry| entry.path()).collect()
@@ -97,7 +101,7 @@ mod tests {
 
     #[test]
     fn only_an_input_devices_interrupts_are_an_owner_at_work() {
-        let mut console = Console::new(0);
+        let mut console = ConsoleActivity::new(0);
         for (keys, timer, now, expected) in [(5, 1, 100, 0), (5, 2, 200, 0), (6, 2, 300, 300), (6, 3, 400, 300)] {
             console.note_interrupts(&format!("0: {timer} 0 IO-APIC timer\n1: 0 {keys} IO-APIC 1-edge i8042\n"), now);
             assert_eq!(console.last_event, expected);
@@ -109,10 +113,10 @@ mod tests {
         let device = tempfile::NamedTempFile::new().unwrap();
         let accessed = UNIX_EPOCH + Duration::from_secs(5000);
         device.as_file().set_times(fs::FileTimes::new().set_accessed(accessed)).unwrap();
-        let text = format!("CONSOLE_DEVICES = {}", device.path().display());
+        let text = format!("SLOTS_CONNECTED_TO_CONSOLE = 1\nCONSOLE_DEVICES = {}", device.path().display());
         let settings =
             KeyboardSettings::read(&Config::load(&ConfigSource::text(&text), "STARTD", None).unwrap()).unwrap();
-        let input = Console::new(0).read(&settings, 6000);
+        let input = ConsoleActivity::new(0).last_input(&settings, 6000);
         assert!(input.console == 5000 && input.keyboard >= 5000, "{input:?}");
     }
 }

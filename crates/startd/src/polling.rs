@@ -1,196 +1,105 @@
-//! What happens because time passes: the policy, leases, and the end of the startd's life.
+//! What happens because time passes: the policy is evaluated, leases are renewed, and the startd's life may end.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use eyrie_daemon::{AdminRequest, ClaimId};
+use eyrie_daemon::{AdminRequest, Daemon};
+use eyrie_exec::Launcher;
 use eyrie_host::{Instant, now, spawn_blocking};
-use eyrie_wire::{Address, Command};
-use tokio::time::{sleep, timeout};
-use tracing::{debug, info};
+use tokio::sync::mpsc;
+use tokio::time::sleep;
+use tracing::info;
 
-use crate::claim_id::ClaimIdText;
-use crate::machine::AfterDrain;
-use crate::order::ShutdownMode;
-use crate::slot::SlotClaim;
-use crate::{Startd, StartdSettings, host};
+use crate::host_monitor::HostMonitor;
+use crate::lifetime::ExitPolicy;
+use crate::machine::Machine;
+use crate::schedd_calls::{AliveReply, ScheddCall};
+use crate::shared_machine::SharedMachine;
 
+/// How often deadlines are checked. The whole policy is evaluated only every `POLLING_INTERVAL`.
 const TICK: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(30);
+/// The longest pause, in seconds, before a schedd that has not answered an `ALIVE` is asked again.
+const MAX_ALIVE_RETRY: i64 = 30;
 
-/// The times at which a startd with a lifetime takes no more jobs, asks them to leave, kills them, and is gone.
-struct End {
-    retire: i64,
-    vacate: i64,
-    kill: i64,
-    die: i64,
+pub(crate) struct Poller {
+    pub(crate) daemon: Arc<Daemon>,
+    pub(crate) machine: Arc<SharedMachine>,
+    pub(crate) host: Arc<HostMonitor>,
+    pub(crate) launcher: Launcher,
+    /// Leads to the master.
+    pub(crate) control: mpsc::Sender<AdminRequest>,
 }
 
-impl End {
-    fn of(settings: &StartdSettings, started: i64) -> Option<Self> {
-        let lifetime = settings.lifetime?;
-        let die = started + lifetime;
-        let margin = settings.retirement.unwrap_or(lifetime / 5).min(lifetime);
-        Some(Self { retire: die - margin, vacate: die - (margin / 2).min(60), kill: die - (margin / 4).min(10), die })
-    }
-}
-
-impl Startd {
-    pub(crate) async fn keep_up(self: Arc<Self>) {
-        let mut polled = Instant::now();
-        let mut rejoined = Instant::now();
+impl Poller {
+    pub(crate) async fn run(self) {
         let kill_strays = || {
             let launcher = self.launcher.clone();
-            spawn_blocking(move || launcher.0.kill_strays())
+            spawn_blocking(move || launcher.kill_strays())
         };
-        let mut sweep = kill_strays();
-        let mut reachable = Instant::now();
+        let mut stray_sweep = kill_strays();
+        let mut exit_policy = ExitPolicy::new(&self.daemon);
+        let mut polled_at = Instant::now();
+        let mut rejoined_at = Instant::now();
+        let mut had_broker_at = Instant::now();
         loop {
             sleep(TICK).await;
-            let settings = self.settings();
-            let is_poll = polled.elapsed() >= settings.polling_interval;
-            if is_poll {
-                polled = Instant::now();
-                self.describe_host();
-                if sweep.is_finished() {
-                    sweep = kill_strays();
+            let settings = self.machine.settings();
+            if polled_at.elapsed() >= settings.polling_interval {
+                polled_at = Instant::now();
+                self.host.refresh();
+                if stray_sweep.is_finished() {
+                    stray_sweep = kill_strays();
                 }
+                self.machine.update(Machine::evaluate_all);
+            } else {
+                self.machine.update(Machine::evaluate_evictions);
             }
-            self.with(|machine| machine.review_all(!is_poll));
-            self.renew_leases(&settings);
-            let patience = settings.rejoin.unwrap_or(Duration::MAX);
+            self.renew_leases(settings.max_alives_missed);
+
             if !settings.has_broker || self.daemon.address().is_hidden() {
-                reachable = Instant::now();
+                had_broker_at = Instant::now();
             }
-            let lost_for = self.daemon.unheard_for().max(reachable.elapsed()).min(rejoined.elapsed());
-            // Claims know it by its present broker.
-            if lost_for > patience && self.machine.lock().is_vacant() {
-                info!("no collector or no broker has been reached for {} s, so others are tried", patience.as_secs());
-                rejoined = Instant::now();
-                let _ = self.control.send(AdminRequest::Reconfigure).await;
+            let cut_off_for = self.daemon.unheard_for().max(had_broker_at.elapsed()).min(rejoined_at.elapsed());
+            // The schedds of its claims know the startd by its present broker, so it moves only when it has none.
+            if let Some(limit) = settings.rejoin_after
+                && cut_off_for > limit
+                && self.machine.lock().has_no_claims()
+            {
+                info!("no collector or no broker has been reached for {} s, so others are tried", limit.as_secs());
+                rejoined_at = Instant::now();
+                self.ask_master(AdminRequest::Reconfigure).await;
             }
-            if let Some(control) = self.review_life(&settings) {
-                let _ = self.control.send(control).await;
+
+            if let Some(request) = self.machine.update(|machine| exit_policy.apply(machine)) {
+                self.ask_master(request).await;
             }
         }
     }
 
-    pub(crate) fn describe_host(self: &Arc<Self>) {
-        let mut ad = self.daemon.describe();
-        let started = self.daemon.start_time();
-        let clock = eyrie_host::local_time();
-        ad.set("ClockMin", i64::from(clock.hour()) * 60 + i64::from(clock.minute()));
-        ad.set("ClockDay", i64::from(clock.weekday().to_sunday_zero_offset()));
-        let settings = self.settings();
-        let end = End::of(&settings, started);
-        ad.set("TimeToLive", end.as_ref().map_or(i32::MAX.into(), |end| end.die - now()));
-        end.map(|end| ad.set("GLIDEIN_ToRetire", end.retire).set("GLIDEIN_ToDie", end.die));
-        ad.set("HasFileTransferPluginMethods", self.plugins.read().methods());
-        ad.set("EyrieHasCgroups", self.cgroups.is_some());
-        self.launcher.describe(&self.settings().jobs.program, &mut ad);
-        let load = host::load();
-        let input = (settings.keyboard.is_watched() && !eyrie_host::is_simulated())
-            .then(|| self.console.lock().read(&settings.keyboard, now()));
-        self.with(|machine| {
-            machine.last_input = input.unwrap_or_default();
-            machine.describe_host(ad, load);
-        });
+    async fn ask_master(&self, request: AdminRequest) {
+        // The master stops listening only when it is stopping the startd.
+        let _ = self.control.send(request).await;
     }
 
-    /// Gives what the supervisor is to do.
-    fn review_life(self: &Arc<Self>, settings: &StartdSettings) -> Option<AdminRequest> {
-        let (afterwards, idle) =
-            self.with(|machine| (machine.review_drain(), machine.is_vacant().then_some(now() - machine.idle_since)));
-        let retire = |pace, why: &str| {
-            if !self.is_retiring.swap(true, Relaxed) {
-                info!("the startd retires, since {why}");
-            }
-            if self.machine.lock().leaving.as_ref().is_none_or(|leaving| leaving.pace < pace) {
-                self.leave(pace);
-            }
-        };
-        match End::of(settings, self.daemon.start_time()) {
-            Some(end) if now() >= end.kill => retire(ShutdownMode::Fast, "its lifetime is over"),
-            Some(end) if now() >= end.vacate => retire(ShutdownMode::Quick, "its lifetime is nearly over"),
-            Some(end) if now() >= end.retire => retire(ShutdownMode::Peaceful, "its lifetime is nearly over"),
-            _ => {}
-        }
-        if let Some((idle, _)) = idle.zip(settings.idle_exit).filter(|(idle, most)| idle >= most) {
-            retire(ShutdownMode::Graceful, &format!("it has had no claim for {idle} s"));
-        }
-        match afterwards {
-            Some(AfterDrain::Exit) => retire(ShutdownMode::Graceful, "it is drained"),
-            Some(AfterDrain::Restart) => _ = self.leave(ShutdownMode::Graceful),
-            Some(AfterDrain::Reconfigure) => return Some(AdminRequest::Reconfigure),
-            _ => {}
-        }
-        let machine = self.machine.lock();
-        let exit = if self.is_retiring.load(Relaxed) {
-            AdminRequest::Retire
-        } else {
-            AdminRequest::Exit(self.daemon.entry().into())
-        };
-        (machine.leaving.is_some() && machine.is_vacant()).then_some(exit)
-    }
-
-    /// Asks after claims that have no job. A running job's own calls show that its schedd is there.
-    fn renew_leases(self: &Arc<Self>, settings: &StartdSettings) {
+    /// Sends `ALIVE` for the claims that have no job. A running job's own calls show that its schedd is there.
+    fn renew_leases(&self, max_alives_missed: i64) {
         let now = now();
         for claim in self.machine.lock().slots.values_mut().filter_map(|slot| slot.claim.as_mut()) {
-            let pause = claim.lease(settings.alives_missed) / 3;
-            if claim.run.is_none() && now - claim.renewed >= pause && now - claim.asked >= pause.min(30) {
-                claim.asked = now;
-                let startd = self.clone();
-                let call = Call::about(claim);
-                self.daemon.spawn(async move {
-                    match call.make(&startd, Command::ALIVE).await {
-                        Some(-1) => startd.with(|machine| machine.release(&call.claim_id)),
-                        Some(_) => {
-                            _ = startd.with(|machine| machine.with_claim(&call.claim_id, |claim| claim.renewed = now))
-                        }
-                        None => {}
-                    }
-                });
+            let interval = claim.lease_duration(max_alives_missed) / 3;
+            let is_due = now - claim.renewed_at >= interval && now - claim.asked_at >= interval.min(MAX_ALIVE_RETRY);
+            if claim.activation.is_some() || !is_due {
+                continue;
             }
+            claim.asked_at = now;
+            let call = ScheddCall::about(claim, &self.daemon);
+            let machine = self.machine.clone();
+            self.daemon.spawn(async move {
+                match call.alive().await {
+                    Some(AliveReply::HasClaim) => machine.update(|machine| machine.renew_lease(&call.claim_id, now)),
+                    Some(AliveReply::HasNoClaim) => machine.update(|machine| machine.release_claim(&call.claim_id)),
+                    None => {}
+                }
+            });
         }
-    }
-
-    /// Tells a schedd that its claim has ended.
-    pub(crate) fn send_release(self: &Arc<Self>, claim: SlotClaim) {
-        let startd = self.clone();
-        let call = Call::about(&claim);
-        let mut release_tasks = self.release_tasks.lock();
-        while release_tasks.try_join_next().is_some() {}
-        release_tasks.spawn(async move { _ = call.make(&startd, Command::RELEASE_CLAIM).await });
-    }
-}
-
-/// To a schedd, about one claim.
-struct Call {
-    schedd: Address,
-    claim_id: ClaimIdText,
-    session: Option<ClaimId>,
-}
-
-impl Call {
-    fn about(claim: &SlotClaim) -> Self {
-        let schedd = claim.application.schedd.clone();
-        let claim_id = &claim.claim_id;
-        Self { schedd, claim_id: claim_id.id.clone(), session: claim_id.session.clone() }
-    }
-
-    /// Gives the answer, if the command has one.
-    async fn make(&self, startd: &Startd, command: Command) -> Option<i64> {
-        let call = async {
-            let mut stream = startd.daemon.dial(&self.schedd, command, self.session.as_ref()).await?;
-            stream.send(stream.message().secret(self.claim_id.expose())).await?;
-            Ok::<_, Box<dyn std::error::Error + Send + Sync>>(if command == Command::ALIVE {
-                stream.receive().await?.int()?
-            } else {
-                0
-            })
-        };
-        timeout(PATIENCE, call).await.ok()?.inspect_err(|why| debug!("{command} did not reach the schedd: {why}")).ok()
     }
 }

@@ -1,110 +1,87 @@
-//! Emptying the machine on an administrator's request.
+//! Draining the machine, and what that would cost.
 
 use eyrie_classad::{AdBuilder, EvalContext, Expr};
+use eyrie_job::HoldCode;
 
-use super::Machine;
-use crate::order::{Cause, Eviction, ShutdownMode, code};
-use crate::slot::{SlotClaim, SlotState};
+use super::state::Machine;
+use crate::claim::SlotClaim;
+use crate::drain::{AfterDrain, DrainError, DrainHistory, DrainRequest};
+use crate::eviction::{Eviction, ShutdownMode};
+use crate::slot::SlotState;
 
-pub(crate) struct Drain {
-    pub(crate) id: String,
-    pub(crate) reason: String,
-    pub(crate) pace: ShutdownMode,
-    /// What stands for `START` meanwhile. Jobs that it lets in are evicted once the others have left.
-    pub(crate) start: Option<Expr>,
-    pub(crate) afterwards: AfterDrain,
-    /// Whether any claim from before is left.
-    pub(crate) is_waiting: bool,
-}
-
-/// What outlasts a request to drain. Times are Unix time.
-#[derive(Default)]
-pub(super) struct DrainHistory {
-    last_start: Option<i64>,
-    last_stop: Option<i64>,
-    /// The seconds of work that draining has thrown away, for each core.
-    pub(super) badput: i64,
-    /// When the longest retirement of a job from before the present request ends.
-    pub(super) retirements_end: i64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum AfterDrain {
-    Stay,
-    Resume,
-    Exit,
-    Restart,
-    Reconfigure,
-}
-
+/// What a drain would cost if no job ended by itself.
 #[derive(Default)]
 struct DrainEstimate {
+    /// The core-seconds of work that would be lost.
     badput: i64,
-    /// `None` if no job is running.
+    /// The seconds until the last job has left, or `None` if no job is running.
     longest_wait: Option<i64>,
 }
 
-impl DrainEstimate {
-    /// A job that has run for `done` seconds, and may stay for `wait` more.
-    fn add(&mut self, cpus: i64, done: i64, wait: i64) {
-        self.badput = self.badput.saturating_add(cpus.saturating_mul(done + wait));
-        self.longest_wait = self.longest_wait.max(Some(wait));
-    }
-}
-
 impl Machine {
-    /// `check` must be true of every slot. The error says why not.
-    pub(crate) fn begin_drain(&mut self, drain: Drain, check: Option<&Expr>) -> Result<(), String> {
+    /// `DRAIN_JOBS`. The request is refused unless `check` is true of every slot.
+    pub(crate) fn begin_drain(&mut self, drain: DrainRequest, check: Option<&Expr>) -> Result<(), DrainError> {
         if let Some(other) = &self.drain {
-            return Err(format!("it is draining already, under the request id {}; cancel that first", other.id));
+            return Err(DrainError::AlreadyDraining(other.id.clone()));
         }
-        let fails = |id: &&_| {
-            check.is_some_and(|check| !check.eval(&EvalContext::modest(self.now).my(&self.ad(**id))).is_true())
-        };
-        if let Some(id) = self.slots.keys().find(fails) {
-            return Err(format!("the check is not true of {id}"));
+        if let Some(check) = check {
+            for &id in self.slots.keys() {
+                if !check.eval(&EvalContext::modest(self.now).my(&self.slot_ad(id))).is_true() {
+                    return Err(DrainError::CheckFailed(id));
+                }
+            }
         }
-        self.slots
-            .values_mut()
-            .filter_map(|slot| slot.claim.as_mut())
-            .for_each(|claim| claim.began_while_draining = false);
+        for claim in self.slots.values_mut().filter_map(|slot| slot.claim.as_mut()) {
+            claim.began_while_draining = false;
+        }
         self.drain = Some(drain);
         self.drain_history.last_start = Some(self.now);
         self.note_longest_retirement();
-        self.review_all(false);
-        self.touch_all();
+        self.evaluate_all();
+        self.mark_all_changed();
         Ok(())
     }
 
-    /// An empty id stands for any.
-    pub(crate) fn cancel_drain(&mut self, id: &str) -> Result<(), String> {
-        if !id.is_empty() && self.drain.as_ref().is_none_or(|drain| drain.id != id) {
-            return Err("it has no request to drain with that id".into());
+    /// `CANCEL_DRAIN_JOBS`. An empty id stands for any request.
+    pub(crate) fn cancel_drain(&mut self, request_id: &str) -> Result<(), DrainError> {
+        if !request_id.is_empty() && self.drain.as_ref().is_none_or(|drain| drain.id != request_id) {
+            return Err(DrainError::UnknownRequest);
         }
-        if self.drain.take().is_some() {
-            self.drain_history.last_stop = Some(self.now);
-        }
-        self.review_all(false);
-        self.touch_all();
+        self.end_drain();
         Ok(())
     }
 
-    /// Gives what is to follow, once the machine is empty.
-    pub(crate) fn review_drain(&mut self) -> Option<AfterDrain> {
-        self.drain.as_ref()?;
+    /// Moves a drain on. Once the machine has no claim left, this returns what is to follow.
+    pub(crate) fn evaluate_drain(&mut self) -> Option<AfterDrain> {
+        let afterwards = self.drain.as_ref()?.afterwards;
         self.note_longest_retirement();
         let mut claims = self.slots.values().filter_map(|slot| slot.claim.as_ref());
-        let drain = self.drain.as_mut()?;
-        if drain.is_waiting && claims.all(|claim| claim.began_while_draining) {
-            (drain.is_waiting, drain.start) = (false, None);
-            self.review_all(false);
-            self.touch_all();
+        if let Some(drain) = &mut self.drain
+            && drain.has_older_claims
+            && claims.all(|claim| claim.began_while_draining)
+        {
+            drain.has_older_claims = false;
+            drain.start = None;
+            self.evaluate_all();
+            self.mark_all_changed();
         }
-        let afterwards = self.drain.as_ref().filter(|_| self.is_vacant())?.afterwards;
+        if !self.has_no_claims() {
+            return None;
+        }
         if matches!(afterwards, AfterDrain::Resume | AfterDrain::Reconfigure) {
-            self.cancel_drain("").ok()?;
+            self.end_drain();
         }
         Some(afterwards)
+    }
+
+    /// How a drain ends this claim. One that began during the drain may stay until the older ones have ended.
+    pub(super) fn drain_eviction(&self, claim: &SlotClaim) -> Option<Eviction> {
+        let drain = self.drain.as_ref()?;
+        if claim.began_while_draining && drain.has_older_claims {
+            return None;
+        }
+        let mode = if claim.began_while_draining { drain.mode.max(ShutdownMode::Quick) } else { drain.mode };
+        Some(Eviction::new(mode, HoldCode::STARTD_DRAINING, format!("The machine is draining: {}", drain.reason)))
     }
 
     pub(super) fn describe_drain(&self, ad: &mut AdBuilder) {
@@ -120,19 +97,20 @@ impl Machine {
         }
     }
 
-    /// What draining now would cost if no job ended by itself, and what it has cost. `condor_defrag` ranks by these.
+    /// Adds what draining would cost now, and what it has cost so far. `condor_defrag` ranks machines by these.
     pub(super) fn describe_drain_costs(&self, ad: &mut AdBuilder) {
         let mut graceful = DrainEstimate::default();
         let mut quick = DrainEstimate::default();
         let mut unclaimed = 0;
         for slot in self.slots.values() {
             let cpus = slot.resources.cpus();
-            unclaimed +=
-                cpus * (slot.time_in(SlotState::Draining, self.now) + slot.time_in(SlotState::Drained, self.now));
-            if let Some(run) = slot.run() {
-                let done = run.times(self.now).running;
-                graceful.add(cpus, done, run.retirement_left(self.now).max(run.allowance.vacating));
-                quick.add(cpus, done, run.allowance.vacating);
+            let drained_for = slot.time_in(SlotState::Draining, self.now) + slot.time_in(SlotState::Drained, self.now);
+            unclaimed += cpus * drained_for;
+            if let Some(activation) = slot.activation() {
+                let has_run_for = activation.times(self.now).running;
+                let vacate_time = activation.time_to_leave.vacating;
+                graceful.add_job(cpus, has_run_for, activation.retirement_left(self.now).max(vacate_time));
+                quick.add_job(cpus, has_run_for, vacate_time);
             }
         }
         let capped = |figure: i64| figure.min(i32::MAX.into());
@@ -154,16 +132,25 @@ impl Machine {
         }
     }
 
-    fn note_longest_retirement(&mut self) {
-        let claims = self.slots.values().filter_map(|slot| slot.claim.as_ref());
-        let runs = claims.filter(|claim| !claim.began_while_draining).filter_map(|claim| claim.run.as_ref());
-        self.drain_history.retirements_end =
-            self.now + runs.map(|run| run.retirement_left(self.now)).max().unwrap_or(0);
+    fn end_drain(&mut self) {
+        if self.drain.take().is_some() {
+            self.drain_history.last_stop = Some(self.now);
+        }
+        self.evaluate_all();
+        self.mark_all_changed();
     }
 
-    pub(super) fn drain_eviction(&self, claim: &SlotClaim) -> Option<Eviction> {
-        let drain = self.drain.as_ref().filter(|drain| !(claim.began_while_draining && drain.is_waiting))?;
-        let pace = if claim.began_while_draining { drain.pace.max(ShutdownMode::Quick) } else { drain.pace };
-        Some(Cause::new(code::DRAINING, format!("The machine is draining: {}", drain.reason)).at(pace))
+    fn note_longest_retirement(&mut self) {
+        let claims = self.slots.values().filter_map(|slot| slot.claim.as_ref());
+        let older = claims.filter(|claim| !claim.began_while_draining).filter_map(|claim| claim.activation.as_ref());
+        let longest = older.map(|activation| activation.retirement_left(self.now)).max();
+        self.drain_history.retirements_end = self.now + longest.unwrap_or(0);
+    }
+}
+
+impl DrainEstimate {
+    fn add_job(&mut self, cpus: i64, has_run_for: i64, may_stay_for: i64) {
+        self.badput = self.badput.saturating_add(cpus.saturating_mul(has_run_for + may_stay_for));
+        self.longest_wait = self.longest_wait.max(Some(may_stay_for));
     }
 }

@@ -9,36 +9,36 @@ const STEP_SECONDS: i64 = 240;
 const RECENT_STEPS: i64 = 5;
 
 #[derive(Default)]
-pub(crate) struct Statistics {
-    pub(super) claim_requests: Series,
-    pub(super) activation_requests: Series,
-    pub(super) job_starts: Series,
-    pub(super) preemptions: Series,
-    pub(super) rank_preemptions: Series,
-    pub(super) priority_preemptions: Series,
-    /// From a job's activation to its end.
-    pub(super) busy_times: Series,
-    /// Of its program alone.
-    pub(super) job_durations: Series,
+pub(super) struct MachineStatistics {
+    pub(super) claim_requests: EventSeries,
+    pub(super) activation_requests: EventSeries,
+    pub(super) job_starts: EventSeries,
+    pub(super) preemptions: EventSeries,
+    pub(super) rank_preemptions: EventSeries,
+    pub(super) priority_preemptions: EventSeries,
+    /// The time from each job's activation to its end.
+    pub(super) busy_times: EventSeries,
+    /// The time for which each job's program ran.
+    pub(super) job_durations: EventSeries,
 }
 
-/// Events of one kind, since the start and of late.
+/// Events of one kind, counted since the startd started and for the last 20 minutes.
 #[derive(Default)]
-pub(super) struct Series {
-    ever: Summary,
-    /// By the number of the step, the oldest first.
-    steps: VecDeque<(i64, Summary)>,
+pub(super) struct EventSeries {
+    lifetime: DurationSummary,
+    /// The recent events by the number of their step, the oldest first.
+    steps: VecDeque<(i64, DurationSummary)>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Summary {
+struct DurationSummary {
     count: i64,
     sum: f64,
-    least: f64,
-    most: f64,
+    min: f64,
+    max: f64,
 }
 
-impl Statistics {
+impl MachineStatistics {
     pub(super) fn describe(&self, now: i64, ad: &mut AdBuilder) {
         for (name, series) in [
             ("ClaimRequests", &self.claim_requests),
@@ -48,20 +48,20 @@ impl Statistics {
             ("JobRankPreemptions", &self.rank_preemptions),
             ("JobUserPrioPreemptions", &self.priority_preemptions),
         ] {
-            ad.set(name, series.ever.count).set(&format!("Recent{name}"), series.recent(now).count);
+            ad.set(name, series.lifetime.count).set(&format!("Recent{name}"), series.recent(now).count);
         }
         for (name, series) in [("JobBusyTime", &self.busy_times), ("JobDuration", &self.job_durations)] {
-            if series.ever.count > 0 {
-                series.ever.describe(name, ad);
+            if series.lifetime.count > 0 {
+                series.lifetime.describe(name, ad);
                 series.recent(now).describe(&format!("Recent{name}"), ad);
             }
         }
     }
 }
 
-impl Series {
+impl EventSeries {
     pub(super) fn total(&self) -> i64 {
-        self.ever.count
+        self.lifetime.count
     }
 
     pub(super) fn count(&mut self, now: i64) {
@@ -69,9 +69,9 @@ impl Series {
     }
 
     pub(super) fn record(&mut self, seconds: f64, now: i64) {
-        let event = Summary { count: 1, sum: seconds, least: seconds, most: seconds };
+        let event = DurationSummary { count: 1, sum: seconds, min: seconds, max: seconds };
         let step = now / STEP_SECONDS;
-        self.ever = self.ever.plus(event);
+        self.lifetime = self.lifetime.plus(event);
         match self.steps.back_mut() {
             Some((last, summary)) if *last == step => *summary = summary.plus(event),
             _ => self.steps.push_back((step, event)),
@@ -81,13 +81,13 @@ impl Series {
         }
     }
 
-    fn recent(&self, now: i64) -> Summary {
+    fn recent(&self, now: i64) -> DurationSummary {
         let recent = self.steps.iter().filter(|(step, _)| now / STEP_SECONDS - step < RECENT_STEPS);
-        recent.fold(Summary::default(), |sum, (_, summary)| sum.plus(*summary))
+        recent.fold(DurationSummary::default(), |sum, (_, summary)| sum.plus(*summary))
     }
 }
 
-impl Summary {
+impl DurationSummary {
     fn plus(self, other: Self) -> Self {
         if self.count == 0 {
             return other;
@@ -95,14 +95,14 @@ impl Summary {
         Self {
             count: self.count + other.count,
             sum: self.sum + other.sum,
-            least: self.least.min(other.least),
-            most: self.most.max(other.most),
+            min: self.min.min(other.min),
+            max: self.max.max(other.max),
         }
     }
 
     fn describe(&self, name: &str, ad: &mut AdBuilder) {
         ad.set(&format!("{name}Count"), self.count).set(&format!("{name}Avg"), self.sum / self.count.max(1) as f64);
-        ad.set(&format!("{name}Min"), self.least).set(&format!("{name}Max"), self.most);
+        ad.set(&format!("{name}Min"), self.min).set(&format!("{name}Max"), self.max);
     }
 }
 
@@ -114,7 +114,7 @@ mod tests {
 
     #[test]
     fn recent_figures_forget_what_is_twenty_minutes_old() {
-        let mut statistics = Statistics::default();
+        let mut statistics = MachineStatistics::default();
         for (seconds, now) in [(10.0, 0), (2.0, 1000), (4.0, 1300)] {
             statistics.job_durations.record(seconds, now);
         }
