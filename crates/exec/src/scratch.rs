@@ -109,7 +109,11 @@ pub fn clear_jobs(execute: &Path) {
     if folders.is_empty() {
         return;
     }
-    tracing::info!("{} jobs were running when a startd last ended here; they are cleared away", folders.len());
+    tracing::info!(
+        log = "STARTD",
+        "{} jobs were running when a startd last ended here; they are cleared away",
+        folders.len()
+    );
     if !is_simulated() {
         let marks = folders.iter().map(|folder| format!("_CONDOR_SCRATCH_DIR={}", folder.display()));
         tree::kill_marked(&Vec::from_iter(marks));

@@ -38,7 +38,7 @@ pub fn remove(folder: &Path, user: &OsUser) {
     if let Err(why) = attempt()
         && folder.exists()
     {
-        tracing::warn!("cannot remove {}: {why}; remove it by hand", folder.display());
+        tracing::warn!(log = "STARTD", "cannot remove {}: {why}; remove it by hand", folder.display());
     }
 }
 

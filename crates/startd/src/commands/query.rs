@@ -28,13 +28,13 @@ struct WantedAds {
 }
 
 /// The ads that a query may get, copied out of the machine so that its constraint is evaluated without the lock.
-struct AdSnapshot {
+struct QueriedAds {
     daemon: Option<Ad>,
-    slots: Vec<SlotSnapshot>,
+    slots: Vec<QueriedSlot>,
     cron: Vec<Ad>,
 }
 
-struct SlotSnapshot {
+struct QueriedSlot {
     slot: Ad,
     job: Option<Ad>,
 }
@@ -45,7 +45,7 @@ pub(super) async fn query_ads(
 ) -> Result<AfterCommand, CommandError> {
     let query = request.receive().await?.ad()?;
     let wanted = WantedAds::of(request.command(), &query);
-    let snapshot = machine.update(|machine| AdSnapshot::take(machine, &wanted));
+    let snapshot = machine.update(|machine| QueriedAds::take(machine, &wanted));
     let stream = request.stream()?;
     let mut reply = stream.message();
     let write = move || {
@@ -75,7 +75,7 @@ impl WantedAds {
     }
 }
 
-impl AdSnapshot {
+impl QueriedAds {
     fn take(machine: &mut Machine, wanted: &WantedAds) -> Self {
         machine.describe_totals();
         let mut snapshot =
@@ -85,7 +85,7 @@ impl AdSnapshot {
                 let Some((ad, _claim_ids)) = machine.ad_for_collector(id) else { continue };
                 snapshot
                     .slots
-                    .push(SlotSnapshot { slot: ad, job: if wanted.is_snapshot { claim_ad(slot) } else { None } });
+                    .push(QueriedSlot { slot: ad, job: if wanted.is_snapshot { claim_ad(slot) } else { None } });
             }
         }
         if wanted.cron {
@@ -102,7 +102,7 @@ impl AdSnapshot {
         let matches = |ad: &Ad| meets_requirements(query, ad);
         let mut selected = Vec::from_iter(self.daemon.filter(|ad| limit > 0 && matches(ad)));
         let slots = self.slots.into_iter().filter(|ads| matches(&ads.slot) || ads.job.as_ref().is_some_and(matches));
-        for SlotSnapshot { slot, job } in slots.take(limit - selected.len()) {
+        for QueriedSlot { slot, job } in slots.take(limit - selected.len()) {
             if wanted.slots {
                 selected.push(slot);
             }
@@ -140,4 +140,42 @@ fn write_ads(ads: &[Ad], query: &Ad, reply: &mut OutgoingMessage) {
         reply.int(MORE).attributes(shown, &Secrets::default());
     }
     reply.int(DONE);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The `Id`s of the ads that a query gets from a startd with one busy slot, one idle slot and one cron job.
+    fn answer(command: Command, query: &[&str]) -> String {
+        let ad = |id: &str| Ad::builder().set("Id", id).build();
+        let query = Ad::from_lines(query, &[]).unwrap().0;
+        let wanted = WantedAds::of(command, &query);
+        let busy = QueriedSlot { slot: ad("busy"), job: wanted.is_snapshot.then(|| ad("job")) };
+        let snapshot = QueriedAds {
+            daemon: wanted.daemon.then(|| ad("daemon")),
+            slots: vec![busy, QueriedSlot { slot: ad("idle"), job: None }],
+            cron: Vec::from_iter(wanted.cron.then(|| ad("cron"))),
+        };
+        let selected = snapshot.select(&query, &wanted);
+        Vec::from_iter(selected.iter().filter_map(|ad| ad.string("Id"))).join(" ")
+    }
+
+    #[test]
+    fn only_a_snapshot_has_jobs_and_cron_ads() {
+        let slots = "TargetType = \"Machine\"";
+        assert_eq!(answer(Command::QUERY_STARTD_ADS, &[slots]), "busy idle");
+        assert_eq!(answer(Command::QUERY_STARTD_ADS, &[slots, "Snapshot = true"]), "busy job idle cron");
+        assert_eq!(answer(Command::QUERY_MULTIPLE_ADS, &["TargetType = \"StartD\""]), "daemon");
+        assert_eq!(answer(Command::QUERY_MULTIPLE_ADS, &["TargetType = \"Slot.Claim\"", "Snapshot = 1"]), "job");
+    }
+
+    #[test]
+    fn a_slot_and_its_job_are_selected_and_counted_together() {
+        let types = "TargetType = \"StartD,Slot,Slot.Claim\"";
+        let snapshot = |more| answer(Command::QUERY_MULTIPLE_ADS, &[types, "Snapshot = true", more]);
+        assert_eq!(snapshot("Requirements = Id == \"job\""), "busy job");
+        assert_eq!(snapshot("LimitResults = 2"), "daemon busy job");
+        assert_eq!(snapshot("LimitResults = 0"), "");
+    }
 }

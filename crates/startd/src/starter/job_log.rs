@@ -23,11 +23,11 @@ pub(super) fn log_end(job: &Ad, slot: SlotId, outcome: &Result<ExitStatus, StopR
     }
 }
 
-/// The line names the schedd too, since ids are unique only within one. A schedd's text is escaped, so it forges no line.
+/// The line names the schedd too, since ids are unique only within one.
 fn log(job: &Ad, slot: SlotId, event: fmt::Arguments<'_>) {
     let id = JobId::of(job).unwrap_or_default();
     let owner = job.string(attr::OWNER).unwrap_or_default();
     let global_id = job.string("GlobalJobId").unwrap_or_default();
     let schedd = global_id.split('#').next().unwrap_or_default();
-    info!(job = %id, owner = %owner.escape_debug(), slot = %slot, schedd = %schedd.escape_debug(), "{event}");
+    info!(job = %id, owner = %owner, slot = %slot, schedd = %schedd, "{event}");
 }
