@@ -1,16 +1,23 @@
 """Eyrie's startd under a stock schedd and stock tools: slots, policy and administration."""
 
+import re
+
 import pytest
 
 from pool import stays, until
 
 pytestmark = pytest.mark.jobs
 
-UNTIL_TOLD = "until [ -e /tmp/go ]; do sleep 0.2; done"
+WAIT_FOR_GO = "until [ -e /tmp/go ]; do sleep 0.2; done"
 
 
 def states(cm, *names):
     return sorted(cm.run("condor_status", "-af", *(names or ("State", "Activity"))).splitlines())
+
+
+def logged(worker, job, event):
+    """How many lines of the worker's log tell of this event of the job, with its id, owner and slot."""
+    return len(re.findall(rf"the job {event} job={job.id}\.0 owner=alice slot=slot\d", worker.log()))
 
 
 def test_slots_are_laid_out_and_described_as_stock_does_it(pool):
@@ -43,7 +50,7 @@ def test_slots_are_laid_out_and_described_as_stock_does_it(pool):
 def test_a_job_gets_its_own_units_of_a_resource_and_one_that_wants_a_container_waits(pool):
     cm, schedd = pool.cm(), pool.schedd()
     pool.own_worker("MACHINE_RESOURCE_GPUs = GPU-a, GPU-b", cpus=8, partitionable=True)
-    unfit = [schedd.submit(wish) for wish in ("container_image = /images/one.sif", "stream_output = true")]
+    unfit = [schedd.submit(feature) for feature in ("container_image = /images/one.sif", "stream_output = true")]
     job = schedd.submit("request_gpus = 1", 'echo "$CUDA_VISIBLE_DEVICES" >/tmp/$_CONDOR_SLOT; exec sleep 600', count=3)
     until(lambda: states(cm, "SlotType", "GPUs", "AssignedGPUs"), ["Dynamic 1 GPU-a", "Dynamic 1 GPU-b", "Partitionable 0 GPU-a,GPU-b"])
     until(lambda: sorted(path.read_text() for path in (pool.dir / "worker/tmp").glob("slot*")), ["GPU-a\n", "GPU-b\n"])
@@ -74,17 +81,18 @@ def test_cron_jobs_add_attributes_and_a_bad_one_changes_nothing(pool):
 def test_a_job_of_a_higher_rank_takes_over_once_the_other_has_retired(pool):
     cm, schedd = pool.cm("NEGOTIATOR_CONSIDER_EARLY_PREEMPTION = true"), pool.schedd()
     worker = pool.own_worker('RANK = TARGET.Owner == "bob"\nMAXJOBRETIREMENTTIME = 3600')
-    first = schedd.submit(script=UNTIL_TOLD)
+    first = schedd.submit(script=WAIT_FOR_GO)
     until(first.starts)
     second = schedd.submit(user="bob")
     until(lambda: states(cm, "Activity", "PreemptingUser"), ["Retiring bob@pool.example"])
     worker.run("touch", "/tmp/go")
     assert first.finish() == [0] and until(second.starts) == ["worker"] and not first.events("JOB_EVICTED")
+    until(lambda: [logged(worker, first, event) for event in (r"has started as process \d+", "has ended with exit status: 0")], [1, 1])
 
 
 def test_the_policy_suspends_continues_preempts_and_holds(pool):
     cm, schedd = pool.cm(), pool.schedd()
-    pool.own_worker("""
+    worker = pool.own_worker("""
         WANT_SUSPEND = TARGET.Fate =?= "pause"
         SUSPEND = TotalJobSuspendTime is undefined && TARGET.JobPid > 0
         CONTINUE = TotalJobSuspendTime > 6
@@ -99,6 +107,8 @@ def test_the_policy_suspends_continues_preempts_and_holds(pool):
     until(lambda: preempted.events("JOB_EVICTED") and len(preempted.starts()) > 1)
     until(lambda: held.field("HoldReasonCode", "HoldReasonSubCode"), "21 7")
     assert "not here" in held.field("HoldReason")
+    until(lambda: logged(worker, held, r"is held \(StartdHeldJob\): not here"), 1)
+    until(lambda: logged(worker, preempted, r"is evicted \(StartdPreemptExpression\): .*PREEMPT is true"))
 
 
 @pytest.mark.parametrize("schedd_of", ["schedd", "own_schedd"], ids=["stock", "eyrie"])
@@ -115,7 +125,7 @@ def test_a_fault_of_the_scratch_disk_sends_jobs_back_and_shuts_the_worker_until_
     # Others fill the disk and leave again. The job loses a write meanwhile, and does not notice.
     until_updated = "until grep -q Busy .update.ad; do sleep 0.2; done"
     over_its_slot = "head -c 1500000 /dev/zero >over"
-    job = schedd.submit(script=f"{until_updated}; {over_its_slot}; touch /tmp/begun; {UNTIL_TOLD}; head -c 100000 /dev/zero; true")
+    job = schedd.submit(script=f"{until_updated}; {over_its_slot}; touch /tmp/begun; {WAIT_FOR_GO}; head -c 100000 /dev/zero; true")
     until((worker.dir / "tmp/begun").exists)
     worker.run("sh", "-c", f"cat /dev/zero > {execute}/other; touch /tmp/go")
     until(lambda: slot().startswith("0 ") and slot().endswith("is full"))
@@ -127,21 +137,21 @@ def test_a_fault_of_the_scratch_disk_sends_jobs_back_and_shuts_the_worker_until_
     if schedd_of == "schedd":
         return
 
-    for harm, cure, fault in [
+    for cause, repair, fault in [
         (f"mkdir {execute}/many; cd {execute}/many; seq 300 | xargs touch", f"rm -r {execute}/many", "has no inodes left"),
         (f"mount -o remount,ro {execute}", f"mount -o remount,rw {execute}", "is read-only"),
     ]:
-        worker.attempt("sh", "-c", harm)
+        worker.attempt("sh", "-c", cause)
         job = schedd.submit(script="true")
         until(lambda fault=fault: slot().endswith(fault))
-        worker.run("sh", "-c", cure)
+        worker.run("sh", "-c", repair)
         assert job.finish() == [0] and not job.events("JOB_HELD")
 
 
 def test_vacate_and_drain(pool):
     cm, schedd = pool.cm(), pool.schedd()
     worker = pool.own_worker("MAXJOBRETIREMENTTIME = 3600", cpus=2, partitionable=True)
-    job = schedd.submit(script=UNTIL_TOLD)
+    job = schedd.submit(script=WAIT_FOR_GO)
     until(job.starts)
     cm.attempt("condor_vacate", "-fast", worker.fqdn, user="alice")
     assert cm.attempt("condor_drain", worker.fqdn, user="alice").returncode != 0
@@ -165,7 +175,7 @@ def test_vacate_and_drain(pool):
 
 def test_a_job_outlives_its_manager_and_ends_while_its_schedd_is_away(pool):
     cm, schedd, worker = pool.cm("EYRIE_SNAPSHOT_INTERVAL = 0"), pool.schedd(), pool.own_worker("UPDATE_INTERVAL = 3000", cpus=2)
-    job = schedd.submit(script=f"{UNTIL_TOLD}; echo $_CONDOR_SLOT", count=2)
+    job = schedd.submit(script=f"{WAIT_FOR_GO}; echo $_CONDOR_SLOT", count=2)
     until(lambda: len(job.starts()), 2)
     slots = job.field("RemoteHost").split()
     cm.crash()
@@ -191,7 +201,7 @@ def test_a_job_whose_schedd_stays_away_ends_with_its_lease(pool, fault):
 def test_a_peaceful_stop_waits_for_the_job(pool, master):
     cm, schedd = pool.cm(), pool.schedd()
     worker = pool.own_worker() if master == "own" else pool.worker(f"STARTD = {pool.dir}/eyrie", kind="stock")
-    job = schedd.submit(script=UNTIL_TOLD)
+    job = schedd.submit(script=WAIT_FOR_GO)
     until(job.starts)
     assert states(cm, "isString(EyrieVersion)") == ["true"]
     worker.run("condor_off", "-peaceful", "-startd")
