@@ -25,7 +25,7 @@ pub(crate) struct ClaimRequest {
     pub(crate) alive_interval: i64,
 }
 
-pub(crate) struct SlotClaim {
+pub(crate) struct StartdClaim {
     pub(crate) id: IssuedClaimId,
     pub(crate) request: ClaimRequest,
     /// What the request said of the match, under the names that the slot shows it by.
@@ -52,12 +52,12 @@ pub(crate) struct SlotClaim {
 
 /// A claim that takes over a slot when the present claim has ended.
 pub(crate) struct PreemptingClaim {
-    pub(crate) claim: SlotClaim,
+    pub(crate) claim: StartdClaim,
     /// Wakes the handler of its `REQUEST_CLAIM`, which answers the schedd only then.
     pub(crate) granted: oneshot::Sender<()>,
 }
 
-impl SlotClaim {
+impl StartdClaim {
     pub(crate) fn new(id: IssuedClaimId, request: ClaimRequest, slot_ad: &Ad, now: i64) -> Self {
         Self {
             id,

@@ -10,7 +10,7 @@ use slot_type::{ResourceShare, SlotType};
 use crate::resources::{CPUS_INDEX, DISK_INDEX, ResourceShortage, Resources};
 
 #[derive(Clone)]
-pub(crate) struct SlotLayout {
+pub(crate) struct MachineLayout {
     /// The resources of the whole machine.
     pub(crate) total: Resources,
     /// The static and partitionable slots, from `slot1` on.
@@ -27,7 +27,7 @@ pub(crate) struct PlannedSlot {
     disk_share: ResourceShare,
 }
 
-impl SlotLayout {
+impl MachineLayout {
     pub(crate) fn read(config: &Config, free_disk_kib: i64) -> Result<Self, BadKnob> {
         let disk_rule = DiskRule::read(config, free_disk_kib)?;
         let total = read_machine_resources(config, disk_rule.apply(free_disk_kib))?;
@@ -131,7 +131,7 @@ mod tests {
     fn sizes(knobs: &str) -> Result<Vec<Vec<i64>>, BadKnob> {
         let config =
             Config::load(&ConfigSource::text(&format!("NUM_CPUS = 8\nMEMORY = 8000\n{knobs}")), "STARTD", None);
-        let layout = SlotLayout::read(&config.unwrap(), 800)?;
+        let layout = MachineLayout::read(&config.unwrap(), 800)?;
         let present = layout.total.all.iter().filter(|resource| resource.amount > 0).count();
         Ok(layout
             .slots

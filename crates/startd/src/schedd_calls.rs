@@ -8,7 +8,7 @@ use eyrie_wire::{Address, Command, Stream, WireError};
 use tokio::time::timeout;
 use tracing::debug;
 
-use crate::claim::SlotClaim;
+use crate::claim::StartdClaim;
 use crate::claim_id::ClaimIdText;
 
 const SCHEDD_CALL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -37,7 +37,7 @@ enum ScheddCallError {
 }
 
 impl ScheddCall {
-    pub(crate) fn about(claim: &SlotClaim, daemon: &Arc<Daemon>) -> Self {
+    pub(crate) fn about(claim: &StartdClaim, daemon: &Arc<Daemon>) -> Self {
         Self {
             daemon: daemon.clone(),
             schedd: claim.request.schedd.clone(),

@@ -22,14 +22,14 @@ pub(crate) use starter::StarterSettings;
 
 use crate::host_facts;
 use crate::keyboard::KeyboardSettings;
-use crate::layout::SlotLayout;
+use crate::layout::MachineLayout;
 use crate::policy::{SlotConfig, SlotPolicy};
 use crate::resources::STANDARD_RESOURCES;
 
 /// All that the config says to a startd. Times that are plain numbers are in seconds.
 pub struct StartdSettings {
     pub(crate) name: Option<String>,
-    pub(crate) layout: SlotLayout,
+    pub(crate) layout: MachineLayout,
     /// One for each slot of the layout.
     pub(crate) slot_configs: Vec<Arc<SlotConfig>>,
     pub(crate) host_facts: Ad,
@@ -74,7 +74,7 @@ pub struct StartdSettings {
 impl StartdSettings {
     pub fn read(config: &Config) -> Result<Self, BadKnob> {
         let mut starter = StarterSettings::read(config)?;
-        let layout = SlotLayout::read(config, eyrie_exec::free_disk_kib(&starter.execute))?;
+        let layout = MachineLayout::read(config, eyrie_exec::free_disk_kib(&starter.execute))?;
         starter.program.read_resource_knobs(config, &layout.total)?;
         let positive_time = |knob| Ok(config.optional::<Duration>(knob)?.filter(|time| !time.is_zero()));
         let positive_seconds = |knob| Ok(positive_time(knob)?.map(|time| time.as_secs() as i64));
@@ -129,7 +129,7 @@ impl StartdSettings {
 }
 
 /// Slots of one type share their policy.
-fn read_slot_configs(config: &Config, layout: &SlotLayout) -> Result<Vec<Arc<SlotConfig>>, BadKnob> {
+fn read_slot_configs(config: &Config, layout: &MachineLayout) -> Result<Vec<Arc<SlotConfig>>, BadKnob> {
     let mut policies = BTreeMap::new();
     let mut configs = Vec::new();
     for (number, slot) in (1..).zip(&layout.slots) {

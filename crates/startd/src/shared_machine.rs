@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::{timeout, timeout_at};
 
-use crate::claim::SlotClaim;
+use crate::claim::StartdClaim;
 use crate::machine::Machine;
 use crate::schedd_calls::ScheddCall;
 use crate::settings::StartdSettings;
@@ -90,7 +90,7 @@ impl SharedMachine {
         let _ = timeout(FINAL_RELEASE_TIMEOUT, tasks.join_all()).await;
     }
 
-    fn send_release(&self, claim: &SlotClaim) {
+    fn send_release(&self, claim: &StartdClaim) {
         let call = ScheddCall::about(claim, &self.daemon);
         let mut tasks = self.release_tasks.lock();
         while tasks.try_join_next().is_some() {}

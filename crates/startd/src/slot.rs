@@ -6,7 +6,7 @@ use std::sync::Arc;
 use eyrie_classad::Ad;
 
 use crate::activation::Activation;
-use crate::claim::{PreemptingClaim, SlotClaim};
+use crate::claim::{PreemptingClaim, StartdClaim};
 use crate::claim_id::{ClaimIdText, IssuedClaimId};
 use crate::policy::SlotConfig;
 use crate::resources::Resources;
@@ -31,7 +31,7 @@ pub(crate) struct Slot {
     pub(crate) advertised_id: IssuedClaimId,
     /// When a negotiator's `MATCH_INFO` came, for as long as its schedd has yet to ask for the claim.
     pub(crate) matched_at: Option<i64>,
-    pub(crate) claim: Option<SlotClaim>,
+    pub(crate) claim: Option<StartdClaim>,
     pub(crate) preempting: Option<PreemptingClaim>,
 }
 

@@ -9,7 +9,7 @@ use tracing::debug;
 
 use super::requirements::{UnmetRequirement, first_unmet};
 use super::state::Machine;
-use crate::claim::{ClaimRequest, PreemptingClaim, SlotClaim};
+use crate::claim::{ClaimRequest, PreemptingClaim, StartdClaim};
 use crate::claim_id::ClaimIdText;
 use crate::eviction::{Eviction, ShutdownMode};
 use crate::resources::{ResourceShortage, Resources, STANDARD_RESOURCES};
@@ -74,7 +74,7 @@ impl Machine {
             let unmet = first_unmet(&slot_ad, &request.job, now).unwrap_or(UnmetRequirement::SlotClosed);
             return Err(ClaimRefusal::Requirements(id, unmet));
         }
-        let mut claim = SlotClaim::new(claim_id, request, &slot_ad, now);
+        let mut claim = StartdClaim::new(claim_id, request, &slot_ad, now);
         claim.began_while_draining = self.drain.is_some();
         let slot = &self.slots[&id];
         let mut rivals = slot.claim.iter().chain(slot.preempting.iter().map(|preempting| &preempting.claim));
@@ -146,7 +146,7 @@ impl Machine {
     }
 
     /// Changes the claim with this id, if there is one, and applies the policy to the result.
-    pub(super) fn change_claim(&mut self, claim_id: &ClaimIdText, change: impl FnOnce(&mut SlotClaim)) {
+    pub(super) fn change_claim(&mut self, claim_id: &ClaimIdText, change: impl FnOnce(&mut StartdClaim)) {
         if let Some(id) = self.slot_claimed_by(claim_id)
             && let Some(claim) = self.claim_mut(id)
         {
@@ -169,7 +169,7 @@ impl Machine {
         {
             slot.enter(slot.state, now);
             slot.entered_state_at = now;
-            slot.claim = Some(SlotClaim { began_at: now, renewed_at: now, ..claim });
+            slot.claim = Some(StartdClaim { began_at: now, renewed_at: now, ..claim });
         } else if slot.kind == SlotKind::Dynamic {
             return self.remove_dynamic_slot(id);
         }
@@ -178,7 +178,7 @@ impl Machine {
     }
 
     /// Gives the claim its slot, or has it preempt the claim that is there.
-    fn grant(&mut self, id: SlotId, claim: SlotClaim) -> Result<ClaimGrant, ClaimRefusal> {
+    fn grant(&mut self, id: SlotId, claim: StartdClaim) -> Result<ClaimGrant, ClaimRefusal> {
         let slot = self.slots.get_mut(&id).ok_or(ClaimRefusal::SlotGone)?;
         let Some(present) = &slot.claim else {
             slot.claim = Some(claim);

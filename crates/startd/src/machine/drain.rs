@@ -4,7 +4,7 @@ use eyrie_classad::{AdBuilder, EvalContext, Expr};
 use eyrie_job::HoldCode;
 
 use super::state::Machine;
-use crate::claim::SlotClaim;
+use crate::claim::StartdClaim;
 use crate::drain::{AfterDrain, DrainError, DrainHistory, DrainRequest};
 use crate::eviction::{Eviction, ShutdownMode};
 use crate::slot::SlotState;
@@ -75,7 +75,7 @@ impl Machine {
     }
 
     /// How a drain ends this claim. One that began during the drain may stay until the older ones have ended.
-    pub(super) fn drain_eviction(&self, claim: &SlotClaim) -> Option<Eviction> {
+    pub(super) fn drain_eviction(&self, claim: &StartdClaim) -> Option<Eviction> {
         let drain = self.drain.as_ref()?;
         if claim.began_while_draining && drain.has_older_claims {
             return None;

@@ -6,7 +6,7 @@ use eyrie_job::attr;
 use super::derived_attributes::describe_latches;
 use super::state::Machine;
 use crate::activation::{Activation, JobTimes};
-use crate::claim::SlotClaim;
+use crate::claim::StartdClaim;
 use crate::resources::{Resources, STANDARD_RESOURCES};
 use crate::slot::{Slot, SlotKind, SlotState};
 use crate::slot_id::SlotId;
@@ -227,7 +227,7 @@ impl Machine {
         }
     }
 
-    fn describe_claim(&self, claim: &SlotClaim, ad: &mut AdBuilder) {
+    fn describe_claim(&self, claim: &StartdClaim, ad: &mut AdBuilder) {
         let job = &claim.request.job;
         let schedd = &claim.request.schedd;
         ad.merge(&claim.match_attributes).set("RemoteUser", job.value(attr::USER));
@@ -276,7 +276,7 @@ impl Machine {
     }
 }
 
-fn describe_preempting_claim(claim: &SlotClaim, ad: &mut AdBuilder) {
+fn describe_preempting_claim(claim: &StartdClaim, ad: &mut AdBuilder) {
     let job = &claim.request.job;
     ad.set("PreemptingUser", job.value(attr::USER)).set("PreemptingOwner", job.value(attr::USER));
     ad.set("PreemptingRank", claim.rank);

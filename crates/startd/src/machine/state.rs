@@ -7,13 +7,13 @@ use eyrie_classad::Ad;
 
 use super::statistics::MachineStatistics;
 use crate::barred_jobs::BarredJobs;
-use crate::claim::SlotClaim;
+use crate::claim::StartdClaim;
 use crate::claim_id::{ClaimIdIssuer, ClaimIdText, IssuedClaimId};
 use crate::cron_ads::CronAds;
 use crate::drain::{DrainHistory, DrainRequest};
 use crate::eviction::Eviction;
 use crate::keyboard::LastInput;
-use crate::layout::SlotLayout;
+use crate::layout::MachineLayout;
 use crate::resources::Resources;
 use crate::settings::StartdSettings;
 use crate::slot::{Slot, SlotKind};
@@ -24,7 +24,7 @@ pub(crate) struct Machine {
     pub(crate) name: String,
     pub(crate) settings: Arc<StartdSettings>,
     /// The layout with which the startd started. A new config does not change it.
-    pub(super) layout: SlotLayout,
+    pub(super) layout: MachineLayout,
     pub(crate) slots: BTreeMap<SlotId, Slot>,
     /// The attributes that all slots have in common.
     pub(super) host_ad: Ad,
@@ -60,7 +60,7 @@ pub(crate) struct PendingUpdates {
     /// Whether something has changed that a match could depend on.
     pub(crate) is_urgent: bool,
     /// The claims whose schedds are to be sent `RELEASE_CLAIM`.
-    pub(crate) ended_claims: Vec<SlotClaim>,
+    pub(crate) ended_claims: Vec<StartdClaim>,
 }
 
 impl Machine {
@@ -126,7 +126,7 @@ impl Machine {
         self.find_slot(|slot| slot.is_claimed_by(claim_id))
     }
 
-    pub(crate) fn claim_mut(&mut self, id: SlotId) -> Option<&mut SlotClaim> {
+    pub(crate) fn claim_mut(&mut self, id: SlotId) -> Option<&mut StartdClaim> {
         self.slots.get_mut(&id)?.claim.as_mut()
     }
 
