@@ -47,7 +47,9 @@ pub struct LaunchSpec {
     pub exit_file: Option<PathBuf>,
 }
 
-/// A program's rlimits in bytes, of which `None` is unlimited. The soft limits on CPU time, data and the size of files are lifted.
+/// A program's rlimits in bytes, of which `None` is unlimited.
+///
+/// The soft limits on CPU time, data and the size of files are lifted.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ResourceLimits {
     /// A soft limit, which the job may raise.
@@ -131,7 +133,9 @@ impl LaunchSpec {
 }
 
 impl ResourceLimits {
-    /// Reads the job's `StackSize` and `CoreSize`. As in HTCondor, a job that sets neither has no limit on its stack, and no core file.
+    /// Reads the job's `StackSize` and `CoreSize`.
+    ///
+    /// As in HTCondor, a job that sets neither has no limit on its stack, and no core file.
     pub fn of_job(job: &Ad) -> Self {
         let bytes = |name| job.int(name).or(job.real(name).map(|size| size as i64)).unwrap_or(0);
         Self {

@@ -65,7 +65,9 @@ pub enum LauncherError {
 }
 
 impl Launcher {
-    /// Finds out what the machine allows. From now on the process adopts the orphans of a supervisor that is killed, and kills them.
+    /// Finds out what the machine allows.
+    ///
+    /// From now on the process adopts the orphans of a supervisor that is killed, and kills them.
     pub fn start() -> Result<Self, LauncherError> {
         openat2(CWD, c"/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
             .map_err(|why| LauncherError::NoOpenat2(why.into()))?;

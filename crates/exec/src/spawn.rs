@@ -54,17 +54,20 @@ pub(crate) fn spawn(
     let mut kept = setup.descriptors();
     kept.extend([files.image, files.socket].iter().chain(&files.exit_file).map(AsRawFd::as_raw_fd));
     kept.sort_unstable();
+    // The new processes share this thread's memory, so they report through these cells.
     let failure = Cell::new(None);
     let program = Cell::new(None);
 
+    let execute_program = || -> Result<Infallible, StepFailure> {
+        setup.run()?;
+        SigSet::empty().thread_set_mask().map_err(|why| LaunchStep::Start.failed(why))?;
+        // SAFETY: both lists end with a null pointer, and their strings outlive the call.
+        unsafe { libc::execve(setup.program.as_ptr(), arguments.as_ptr(), environment.as_ptr()) };
+        Err(LaunchStep::Execute.failed(io::Error::last_os_error()))
+    };
     let mut become_program = || {
         setting_up.store(process::getpid().as_raw_pid(), SeqCst);
-        let Err(why) = setup.run().and_then(|()| {
-            SigSet::empty().thread_set_mask().map_err(|why| LaunchStep::Start.failed(why))?;
-            // SAFETY: both lists end with a null pointer, and their strings outlive the call.
-            unsafe { libc::execve(setup.program.as_ptr(), arguments.as_ptr(), environment.as_ptr()) };
-            Err::<Infallible, _>(LaunchStep::Execute.failed(io::Error::last_os_error()))
-        });
+        let Err(why) = execute_program();
         failure.set(Some(why));
     };
     let mut program_stack = new_stack();

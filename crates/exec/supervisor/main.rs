@@ -87,8 +87,8 @@ impl JobSupervisor {
         }
     }
 
-    /// Kills the supervisor's children. Their own children then become the supervisor's, and die in the next round. A whole process group dies at once,
-    /// which stops a job that forks faster than that.
+    /// Kills the supervisor's children. Their own children then become the supervisor's, and die in the next round.
+    /// A whole process group dies at once, which stops a job that forks faster than that.
     fn kill_children(&self) {
         let mut path = StackText::<64>::new();
         // The buffer holds the longest path.
