@@ -134,21 +134,3 @@ impl JobExitReason {
 pub const REMOTE_ERROR_EVENT: i64 = 21;
 /// The `EventType` with which a [`StarterCall::EventNotification`] says that the program has ended.
 pub const ACTIVATION_EXECUTION_EXIT: &str = "ActivationExecutionExit";
-
-pub const GET_JOB: i64 = -63;
-pub const EXIT: i64 = -65;
-pub const GET_USER: i64 = -76;
-pub const REGISTER_STARTER: i64 = -77;
-pub const BEGIN_EXECUTION: i64 = -78;
-pub const UPDATE: i64 = -81;
-pub const TERMINATION: i64 = -82;
-pub const STATISTICS: i64 = -84;
-/// This call gets no answer.
-pub const LOG_EVENT: i64 = 284;
-pub const GET_SESSIONS: i64 = 288;
-pub const NOTIFY: i64 = 304;
-
-/// The reason for an [`EXIT`] when the program ended by itself.
-pub const EXITED: i64 = 100;
-/// The reason for an [`EXIT`] when the worker ended it.
-pub const EVICTED: i64 = 107;
