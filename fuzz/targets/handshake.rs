@@ -21,7 +21,7 @@ use tokio::io::{self, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Duplex
 
 const METHODS: [&str; 4] = ["PASSWORD", "IDTOKENS", "SSL", "CLAIMTOBE, ANONYMOUS"];
 const COMMAND: Command = Command::DC_NOP_WRITE;
-const PATIENCE: Duration = Duration::from_secs(5);
+const STREAM_TIMEOUT: Duration = Duration::from_secs(5);
 const NOW: i64 = 1_800_000_000;
 
 static FOLDER: LazyLock<TempDir> = LazyLock::new(|| {
@@ -61,7 +61,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 });
 
 async fn call(security: Security, link: DuplexStream) -> Result<(), SecurityError> {
-    let mut stream = Stream::new(link, PATIENCE);
+    let mut stream = Stream::new(link, STREAM_TIMEOUT);
     let address = Address::of(socket(), &[]);
     security
         .start(
@@ -75,7 +75,7 @@ async fn call(security: Security, link: DuplexStream) -> Result<(), SecurityErro
 }
 
 async fn serve(security: Security, link: DuplexStream) -> Result<(), SecurityError> {
-    let mut stream = Stream::new(link, PATIENCE);
+    let mut stream = Stream::new(link, STREAM_TIMEOUT);
     let address = Address::of(socket(), &[]);
     let mut first = stream.receive().await?;
     let us = LocalEndpoint { socket: socket(), sock: None, address: &address, is_relayed: false };

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use crate::access::{List, Verdict};
-use crate::peer::Proof;
-use crate::policy::Need;
+use crate::access_list::{AccessList, ListMatch};
+use crate::peer::IdentityProof;
+use crate::policy::SecRequirement;
 use crate::{AccessDenied, AccessLevel, Peer, Security, SecuritySettings};
 
 impl Security {
     /// Any one of `levels` will do. The refusal is that of the first.
     pub async fn authorize(&self, peer: &Peer, levels: &[AccessLevel]) -> Result<(), AccessDenied> {
-        self.decide(peer, levels, true).await
+        self.authorize_any(peer, levels, true).await
     }
 
     /// For a connection that lasts and carries no more commands.
@@ -19,7 +19,7 @@ impl Security {
     }
 
     /// `by_policy`: the connection must also be as strong as the level's `SEC_*` demand.
-    pub(crate) async fn decide(
+    pub(crate) async fn authorize_any(
         &self,
         peer: &Peer,
         levels: &[AccessLevel],
@@ -62,22 +62,22 @@ impl SecuritySettings {
             return Err(AccessDenied::Scope { user: peer.user().into(), level });
         }
         if by_policy && level != AccessLevel::Client {
-            self.suffices(peer, level)?;
+            self.check_policy(peer, level)?;
         }
         if identity.granted.contains(level) {
             return Ok(());
         }
-        self.lists(&identity.user.to_ascii_lowercase(), peer, level, names)
+        self.check_lists(&identity.user.to_ascii_lowercase(), peer, level, names)
     }
 
     /// Whether the connection is as strong as this level's policy demands. It may have been made for another.
-    pub(crate) fn suffices(&self, peer: &Peer, level: AccessLevel) -> Result<(), AccessDenied> {
+    pub(crate) fn check_policy(&self, peer: &Peer, level: AccessLevel) -> Result<(), AccessDenied> {
         let policy = self.policy(level)?;
         let proof = peer.identity.proof;
-        let required = |need| need == Need::Required;
+        let required = |need| need == SecRequirement::Required;
         let what = match proof {
-            Proof::None if required(policy.authentication) => "authentication",
-            Proof::Method(method) if !policy.methods.contains(&method) => "another authentication method",
+            IdentityProof::None if required(policy.authentication) => "authentication",
+            IdentityProof::Method(method) if !policy.methods.contains(&method) => "another authentication method",
             _ if required(policy.encryption) && !peer.encrypted => "encryption",
             _ if required(policy.integrity) && !peer.signed => "integrity",
             _ if required(policy.negotiation) && !peer.in_session => "a security session",
@@ -86,9 +86,15 @@ impl SecuritySettings {
         Err(AccessDenied::Weak { level, what })
     }
 
-    fn lists(&self, user: &str, peer: &Peer, level: AccessLevel, names: Option<&[String]>) -> Result<(), AccessDenied> {
+    fn check_lists(
+        &self,
+        user: &str,
+        peer: &Peer,
+        level: AccessLevel,
+        names: Option<&[String]>,
+    ) -> Result<(), AccessDenied> {
         let rules = self.rules(level);
-        let check = |list: &List| match peer.ip() {
+        let check = |list: &AccessList| match peer.ip() {
             Some(ip) => list.check(user, ip, names),
             None => list.check_without_host(user),
         };
@@ -97,21 +103,21 @@ impl SecuritySettings {
             false => AccessDenied::Unresolved { knob: knob.clone() },
         };
         match check(&rules.deny) {
-            Verdict::Listed => {
+            ListMatch::Listed => {
                 return Err(AccessDenied::Excluded { user: peer.user().into(), knob: rules.deny.knob.clone() });
             }
-            Verdict::AskNames => return Err(unresolved(&rules.deny.knob)),
-            Verdict::Unlisted => {}
+            ListMatch::NeedsHostNames => return Err(unresolved(&rules.deny.knob)),
+            ListMatch::Unlisted => {}
         }
         let mut refusal = match check(&rules.allow) {
-            Verdict::Listed => return Ok(()),
-            Verdict::AskNames => unresolved(&rules.allow.knob),
-            Verdict::Unlisted => {
+            ListMatch::Listed => return Ok(()),
+            ListMatch::NeedsHostNames => unresolved(&rules.allow.knob),
+            ListMatch::Unlisted => {
                 AccessDenied::NotAllowed { user: peer.user().into(), level, knob: rules.allow.knob.clone() }
             }
         };
         for higher in AccessLevel::ALL.into_iter().filter(|higher| higher.implies() == Some(level)) {
-            match self.lists(user, peer, higher, names) {
+            match self.check_lists(user, peer, higher, names) {
                 Ok(()) => return Ok(()),
                 Err(why @ AccessDenied::Unresolved { .. }) => refusal = why,
                 Err(_) => {}

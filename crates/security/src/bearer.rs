@@ -3,10 +3,10 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::crypto::same;
-use crate::method::Method;
-use crate::peer::{Identity, Proof};
-use crate::token::decode;
+use crate::crypto::constant_time_eq;
+use crate::method::AuthMethod;
+use crate::peer::{IdentityProof, PeerIdentity};
+use crate::token::decode_base64url;
 use crate::{AccessDenied, AccessLevel, Peer, Security, TokenError};
 
 #[derive(Debug, thiserror::Error)]
@@ -33,11 +33,14 @@ impl Security {
         let now = (self.clock)();
         let (public, shown) = token.rsplit_once('.').ok_or(TokenError::Malformed)?;
         let (claims, signature) = settings.tokens.verify(public, &*settings.keyring.fresh_keys(now).await, now)?;
-        if !decode(shown).is_some_and(|shown| same(&shown, &signature)) {
+        if !decode_base64url(shown).is_some_and(|shown| constant_time_eq(&shown, &signature)) {
             return Err(BearerError::Forged);
         }
-        let identity = Identity::new(claims.text("sub"), Proof::Method(Method::Token));
-        let peer = Peer { identity: Arc::new(Identity { token: Some(claims), ..identity }), ..Peer::stranger(from) };
-        Ok(self.decide(&peer, &[AccessLevel::Read], false).await?)
+        let identity = PeerIdentity::new(claims.text("sub"), IdentityProof::Method(AuthMethod::Token));
+        let peer = Peer {
+            identity: Arc::new(PeerIdentity { token: Some(claims), ..identity }),
+            ..Peer::unauthenticated(from)
+        };
+        Ok(self.authorize_any(&peer, &[AccessLevel::Read], false).await?)
     }
 }

@@ -19,31 +19,31 @@ use openssl::x509::extension::{
 };
 use openssl::x509::{X509, X509Builder, X509Name};
 
-use crate::vault::{KeyReader, OwnRightsReader};
+use crate::key_reader::{KeyReader, OwnRightsReader};
 
 const CA_DAYS: u32 = 3650;
 const HOST_DAYS: u32 = 730;
 /// X.509's limit on a common name.
 const MAX_NAME: usize = 64;
 
-pub(crate) struct Bootstrap {
-    ca: Pair,
-    host: Pair,
+pub(crate) struct CertificateBootstrap {
+    ca: CertificateFiles,
+    host: CertificateFiles,
     domain: String,
     alias: String,
 }
 
-struct Pair {
+struct CertificateFiles {
     certificate: PathBuf,
     key: PathBuf,
 }
 
-impl Bootstrap {
+impl CertificateBootstrap {
     /// `None` if it is switched off, or if the server would not use what it makes.
     pub(crate) fn read(config: &Config) -> Result<Option<Self>, BadKnob> {
         let pair = |certificate, key| {
             let paths = config.optional(certificate)?.zip(config.optional(key)?);
-            Ok::<_, BadKnob>(paths.map(|(certificate, key)| Pair { certificate, key }))
+            Ok::<_, BadKnob>(paths.map(|(certificate, key)| CertificateFiles { certificate, key }))
         };
         let is_wanted = config.boolean("COLLECTOR_BOOTSTRAP_SSL_CERTIFICATE")?;
         let ca = pair("TRUST_DOMAIN_CAFILE", "TRUST_DOMAIN_CAKEY")?;
@@ -69,7 +69,7 @@ impl Bootstrap {
 
     fn create_host(&self) -> Result<(), Box<dyn Error>> {
         if !self.ca.certificate.exists() {
-            let ca = authority(&self.domain, &key_at(&self.ca.key)?)?;
+            let ca = ca_certificate(&self.domain, &read_or_create_key(&self.ca.key)?)?;
             write_new(&self.ca.certificate, 0o644, &ca.to_pem()?)?;
         }
         let ca = X509::from_pem(&OwnRightsReader.read(&self.ca.certificate, false)?)?;
@@ -77,15 +77,15 @@ impl Bootstrap {
         if !ca.public_key()?.public_eq(&ca_key) {
             return Err("TRUST_DOMAIN_CAKEY is not the key of TRUST_DOMAIN_CAFILE".into());
         }
-        let host = host(&self.alias, &key_at(&self.host.key)?, &ca, &ca_key)?;
+        let host = host_certificate(&self.alias, &read_or_create_key(&self.host.key)?, &ca, &ca_key)?;
         // With the CA in the chain, clients remember that, and so still know the host once it is renewed.
         Ok(write_new(&self.host.certificate, 0o644, &[host.to_pem()?, ca.to_pem()?].concat())?)
     }
 }
 
-fn authority(domain: &str, key: &PKey<Private>) -> Result<X509, ErrorStack> {
-    let name = name(&[("O", "condor"), ("CN", domain)])?;
-    let mut certificate = draft(&name, key, CA_DAYS)?;
+fn ca_certificate(domain: &str, key: &PKey<Private>) -> Result<X509, ErrorStack> {
+    let name = distinguished_name(&[("O", "condor"), ("CN", domain)])?;
+    let mut certificate = unsigned_certificate(&name, key, CA_DAYS)?;
     certificate.set_issuer_name(&name)?;
     certificate.append_extension(BasicConstraints::new().critical().ca().build()?)?;
     certificate.append_extension(KeyUsage::new().critical().key_cert_sign().build()?)?;
@@ -93,8 +93,8 @@ fn authority(domain: &str, key: &PKey<Private>) -> Result<X509, ErrorStack> {
     Ok(certificate.build())
 }
 
-fn host(alias: &str, key: &PKey<Private>, ca: &X509, ca_key: &PKey<Private>) -> Result<X509, ErrorStack> {
-    let mut certificate = draft(&name(&[("CN", alias)])?, key, HOST_DAYS)?;
+fn host_certificate(alias: &str, key: &PKey<Private>, ca: &X509, ca_key: &PKey<Private>) -> Result<X509, ErrorStack> {
+    let mut certificate = unsigned_certificate(&distinguished_name(&[("CN", alias)])?, key, HOST_DAYS)?;
     certificate.set_issuer_name(ca.subject_name())?;
     let context = certificate.x509v3_context(Some(ca), None);
     let extensions = [
@@ -108,7 +108,11 @@ fn host(alias: &str, key: &PKey<Private>, ca: &X509, ca_key: &PKey<Private>) -> 
     Ok(certificate.build())
 }
 
-pub(crate) fn draft(subject: &X509Name, key: &PKey<Private>, days: u32) -> Result<X509Builder, ErrorStack> {
+pub(crate) fn unsigned_certificate(
+    subject: &X509Name,
+    key: &PKey<Private>,
+    days: u32,
+) -> Result<X509Builder, ErrorStack> {
     let mut certificate = X509::builder()?;
     let mut serial = BigNum::new()?;
     serial.rand(64, MsbOption::ONE, false)?;
@@ -123,7 +127,7 @@ pub(crate) fn draft(subject: &X509Name, key: &PKey<Private>, days: u32) -> Resul
     Ok(certificate)
 }
 
-pub(crate) fn name(parts: &[(&str, &str)]) -> Result<X509Name, ErrorStack> {
+pub(crate) fn distinguished_name(parts: &[(&str, &str)]) -> Result<X509Name, ErrorStack> {
     let mut name = X509Name::builder()?;
     for (field, value) in parts {
         name.append_entry_by_text(field, &value[..value.floor_char_boundary(MAX_NAME)])?;
@@ -135,7 +139,7 @@ pub(crate) fn new_key() -> Result<PKey<Private>, ErrorStack> {
     PKey::from_ec_key(EcKey::generate(&*EcGroup::from_curve_name(Nid::X9_62_PRIME256V1)?)?)
 }
 
-fn key_at(path: &Path) -> Result<PKey<Private>, Box<dyn Error>> {
+fn read_or_create_key(path: &Path) -> Result<PKey<Private>, Box<dyn Error>> {
     if !path.exists() {
         write_new(path, 0o600, &new_key()?.private_key_to_pem_pkcs8()?)?;
     }

@@ -8,11 +8,11 @@ use eyrie_wire::{Address, Cipher, SessionKey, Version};
 use openssl::hash::{MessageDigest, hash};
 
 use crate::crypto::{random_hex, session_key};
-use crate::level::Levels;
-use crate::peer::{Identity, Proof};
-use crate::policy::{Need, ciphers_in, is_yes};
+use crate::level::AccessLevelSet;
+use crate::peer::{IdentityProof, PeerIdentity};
+use crate::policy::{SecRequirement, ciphers_in, is_yes};
 use crate::server::CommandTable;
-use crate::session::Session;
+use crate::session::SecuritySession;
 use crate::{AccessLevel, Peer, Security, SecurityError, SecuritySettings};
 
 /// The name of a worker that calls in a claim's session.
@@ -54,10 +54,10 @@ impl ClaimId {
     /// The session, in which the other end counts as `identity`.
     pub(crate) fn session(
         &self,
-        identity: Identity,
+        identity: PeerIdentity,
         level: AccessLevel,
         settings: &SecuritySettings,
-    ) -> Result<Session, SecurityError> {
+    ) -> Result<SecuritySession, SecurityError> {
         let lines: Vec<_> = self.info.split(';').filter(|line| !line.is_empty()).collect();
         let (info, _) = Ad::from_lines(&lines, &[]).map_err(eyrie_wire::WireError::from)?;
         let policy = settings.policy(level).map_err(|why| SecurityError::Policy(why.to_string()))?;
@@ -74,8 +74,10 @@ impl ClaimId {
         if keys.is_empty() {
             return Err(SecurityError::Policy("SEC_*_CRYPTO_METHODS has none of the claim's ciphers".into()));
         }
-        let on = |name, need| if info.attribute(name).is_some() { is_yes(&info, name) } else { need > Need::Optional };
-        Ok(Session {
+        let on = |name, need| {
+            if info.attribute(name).is_some() { is_yes(&info, name) } else { need > SecRequirement::Optional }
+        };
+        Ok(SecuritySession {
             id: self.session.clone(),
             identity: Arc::new(identity),
             version: info.string("ShortVersion").and_then(|text| Version::parse(&text)).unwrap_or_default(),
@@ -85,7 +87,7 @@ impl ClaimId {
             expires: info.int("SessionExpires").filter(|time| *time > 0).unwrap_or(i64::MAX),
             lease: 0,
             last_used: 0.into(),
-            grounds: None,
+            origin: None,
         })
     }
 }
@@ -133,7 +135,8 @@ impl Security {
         if self.incoming.find(&claim.session, (self.clock)()).is_some() {
             return Ok(false);
         }
-        let session = claim.session(Identity::new(WORKER, Proof::Match), AccessLevel::Daemon, &self.settings())?;
+        let session =
+            claim.session(PeerIdentity::new(WORKER, IdentityProof::Match), AccessLevel::Daemon, &self.settings())?;
         self.incoming.insert_claim(session)?;
         Ok(true)
     }
@@ -162,10 +165,11 @@ impl Security {
     }
 
     fn expect_schedd(&self, claim: &ClaimId, expires: i64) -> Result<(), SecurityError> {
-        let granted = Levels::of([AccessLevel::Daemon]);
+        let granted = AccessLevelSet::of([AccessLevel::Daemon]);
         let own = Some(claim.session.as_str().into());
-        let identity = Identity { granted, claim: own, ..Identity::new("submit-side@matchsession", Proof::Match) };
-        let session = Session { expires, ..claim.session(identity, AccessLevel::Daemon, &self.settings())? };
+        let identity =
+            PeerIdentity { granted, claim: own, ..PeerIdentity::new("submit-side@matchsession", IdentityProof::Match) };
+        let session = SecuritySession { expires, ..claim.session(identity, AccessLevel::Daemon, &self.settings())? };
         self.incoming.insert_claim(session)?;
         Ok(())
     }
@@ -177,7 +181,7 @@ impl Security {
         commands: &impl CommandTable,
         seconds: i64,
     ) -> Result<String, SecurityError> {
-        let granted = Levels::of([level]);
+        let granted = AccessLevelSet::of([level]);
         let now = (self.clock)();
         let valid =
             crate::server::valid_commands(commands, |_, levels| levels.iter().any(|level| granted.contains(*level)));
@@ -186,8 +190,8 @@ impl Security {
             info: format!(r#"Encryption="YES";Integrity="YES";ValidCommands="{valid}""#),
             secret: random_hex::<32>()?,
         };
-        let identity = Identity { granted, ..Identity::new(user, Proof::Match) };
-        let session = Session { expires: now + seconds, ..claim.session(identity, level, &self.settings())? };
+        let identity = PeerIdentity { granted, ..PeerIdentity::new(user, IdentityProof::Match) };
+        let session = SecuritySession { expires: now + seconds, ..claim.session(identity, level, &self.settings())? };
         self.incoming.insert_claim(session)?;
         Ok(format!("{}#[{}]{}", claim.session, claim.info, claim.secret))
     }
@@ -202,7 +206,7 @@ impl Peer {
 
 /// The pool whose capability a negotiator came with, if it came with one.
 pub fn negotiators_pool(peer: &Peer) -> Option<&str> {
-    peer.user().strip_suffix(NEGOTIATOR).filter(|_| peer.identity.proof == Proof::Match)
+    peer.user().strip_suffix(NEGOTIATOR).filter(|_| peer.identity.proof == IdentityProof::Match)
 }
 
 /// A secret that nobody can guess, such as a job's transfer key.

@@ -7,11 +7,11 @@ use eyrie_classad::{Ad, AdBuilder};
 use eyrie_wire::{Address, Command, OutgoingMessage, Protection, SessionKey, Stream, VERSION, seal_datagrams};
 
 use crate::crypto::{KeyExchange, nonce};
-use crate::method::{Attempt, Server};
-use crate::peer::{Identity, Proof};
-use crate::policy::{Need, Policy, items, plain_ad};
+use crate::method::{Authenticator, ServerToAuthenticate};
+use crate::peer::{IdentityProof, PeerIdentity};
+use crate::policy::{SecRequirement, SecurityPolicy, list_items, read_security_ad};
 use crate::server::version_in;
-use crate::session::Session;
+use crate::session::SecuritySession;
 use crate::{AccessLevel, ClaimId, Peer, Security, SecurityError, SecuritySettings};
 
 /// The daemon that was dialled.
@@ -46,25 +46,25 @@ impl Security {
         if let Some(claim) = claim.or(family.as_ref()) {
             // Only the daemon that made the claim id can answer under its key, so ALLOW_CLIENT has nothing to add.
             let session = claim.session(
-                Identity::new("server-side@matchsession", Proof::Match),
+                PeerIdentity::new("server-side@matchsession", IdentityProof::Match),
                 AccessLevel::Client,
                 &settings,
             )?;
             let resumed = resume(stream, to, command, &session).await;
             if family.is_some() && matches!(resumed, Err(SecurityError::UnknownSession)) {
-                self.note_stranger(to.address);
+                self.note_outside_family(to.address);
             }
             return resumed;
         }
-        let peer = if client_policy(&settings)?.negotiation == Need::Never {
+        let peer = if client_policy(&settings)?.negotiation == SecRequirement::Never {
             stream.send_part(stream.message().command(command)).await?;
-            Peer { is_relayed: to.is_relayed, ..Peer::stranger(to.socket) }
-        } else if let Some(session) = self.outgoing.find(&session_key(to, command), (self.clock)()) {
+            Peer { is_relayed: to.is_relayed, ..Peer::unauthenticated(to.socket) }
+        } else if let Some(session) = self.outgoing.find(&cache_key(to, command), (self.clock)()) {
             resume(stream, to, command, &session).await.inspect_err(|_| self.forget_session(&session.id))?
         } else {
             self.negotiate_with(stream, to, command, None).await?
         };
-        self.trust(peer, command).await
+        self.authorize_server(peer, command).await
     }
 
     /// Makes the session that [`Security::datagrams`] needs, on a connection that then has no more use.
@@ -75,7 +75,7 @@ impl Security {
         command: Command,
     ) -> Result<(), SecurityError> {
         let peer = self.negotiate_with(stream, to, Command::DC_AUTHENTICATE, Some(command)).await?;
-        self.trust(peer, command).await.map(drop)
+        self.authorize_server(peer, command).await.map(drop)
     }
 
     /// The UDP packets for a command and its payload; `None` while there is no session that can send them.
@@ -86,12 +86,12 @@ impl Security {
         payload: impl FnOnce(&mut OutgoingMessage),
     ) -> Result<Option<Vec<Vec<u8>>>, SecurityError> {
         let settings = self.settings();
-        if client_policy(&settings)?.negotiation == Need::Never {
+        if client_policy(&settings)?.negotiation == SecRequirement::Never {
             let mut message = OutgoingMessage::new(None);
             payload(message.command(command));
             return Ok(Some(seal_datagrams(message, "")?));
         }
-        let Some(session) = self.outgoing.find(&session_key(to, command), (self.clock)()) else { return Ok(None) };
+        let Some(session) = self.outgoing.find(&cache_key(to, command), (self.clock)()) else { return Ok(None) };
         let key = session.udp_key(settings.udp_cipher);
         if key.is_none() && !session.keys.is_empty() {
             return Ok(None);
@@ -106,7 +106,7 @@ impl Security {
         self.outgoing.retain(|session| session.id != id);
     }
 
-    async fn trust(&self, server: Peer, command: Command) -> Result<Peer, SecurityError> {
+    async fn authorize_server(&self, server: Peer, command: Command) -> Result<Peer, SecurityError> {
         let verdict = self.authorize(&server, &[AccessLevel::Client]).await;
         verdict.map(|()| server).map_err(|why| SecurityError::Denied { command, why })
     }
@@ -135,38 +135,42 @@ impl Security {
         let command = on_behalf_of.unwrap_or(command);
         let decision = match stream.receive().await {
             Err(eyrie_wire::WireError::Closed) => return Err(SecurityError::HungUp(command)),
-            message => plain_ad(&mut message?)?,
+            message => read_security_ad(&mut message?)?,
         };
-        let terms = policy.accept(&decision)?;
-        let list = |name| items(&decision.string(name).unwrap_or_default()).map(String::from).collect();
-        let server = Server {
+        let negotiated = policy.accept(&decision)?;
+        let list = |name| list_items(&decision.string(name).unwrap_or_default()).map(String::from).collect();
+        let server = ServerToAuthenticate {
             address: to.address,
             socket: to.socket,
             is_relayed: to.is_relayed,
             issuers: list("TrustDomain"),
             keys: list("IssuerKeys"),
         };
-        let attempt = Attempt { settings: &settings, peer_version: version_in(&decision), now };
-        let identity =
-            if terms.authenticate { attempt.request(stream, &terms, &server).await? } else { Identity::unknown() };
-        let key = match (decision.string("ECDHPublicKey"), terms.ciphers.first()) {
+        let authenticator = Authenticator { settings: &settings, peer_version: version_in(&decision), now };
+        let identity = if negotiated.authenticate {
+            authenticator.request(stream, &negotiated, &server).await?
+        } else {
+            PeerIdentity::unauthenticated()
+        };
+        let key = match (decision.string("ECDHPublicKey"), negotiated.ciphers.first()) {
             (Some(theirs), Some(&cipher)) => Some(SessionKey::new(cipher, &exchange.finish(&theirs)?)),
-            _ if terms.encrypt || terms.sign => {
+            _ if negotiated.encrypt || negotiated.sign => {
                 return Err(SecurityError::Policy("the server agreed to use a key, and offered none".into()));
             }
             _ => None,
         };
-        let session = Session::agreed(&terms, key, settings.udp_cipher, identity, attempt.peer_version);
+        let session =
+            SecuritySession::negotiated(&negotiated, key, settings.udp_cipher, identity, authenticator.peer_version);
         let peer = protect(stream, to, &session, session.protection(session.keys.first()))?;
 
-        let verdict = plain_ad(&mut stream.receive().await?)?;
+        let verdict = read_security_ad(&mut stream.receive().await?)?;
         let text = |name| verdict.string(name).unwrap_or_default();
         if !matches!(&*text("ReturnCode"), "AUTHORIZED" | "") {
             return Err(SecurityError::Unwelcome { command, user: text("User").into() });
         }
-        let session = Arc::new(session.lasting(text("Sid").into(), &terms, now, 0));
-        for valid in items(&text("ValidCommands")).filter_map(|number| number.parse().ok()).take(1000) {
-            self.outgoing.remember(session_key(to, Command(valid)), session.clone());
+        let session = Arc::new(session.with_id_and_lifetime(text("Sid").into(), &negotiated, now, 0));
+        for valid in list_items(&text("ValidCommands")).filter_map(|number| number.parse().ok()).take(1000) {
+            self.outgoing.remember(cache_key(to, Command(valid)), session.clone());
         }
         Ok(peer)
     }
@@ -176,11 +180,11 @@ async fn resume(
     stream: &mut Stream,
     to: &DialTarget<'_>,
     command: Command,
-    session: &Session,
+    session: &SecuritySession,
 ) -> Result<Peer, SecurityError> {
     let request = resume_request(to, command, session, session.keys.first())?.set("ResumeResponse", true).build();
     stream.send(stream.message().command(Command::DC_AUTHENTICATE).ad(&request)).await?;
-    let reply = plain_ad(&mut stream.receive().await?)?;
+    let reply = read_security_ad(&mut stream.receive().await?)?;
     if reply.string("ReturnCode").as_deref() != Some("AUTHORIZED") {
         return Err(SecurityError::UnknownSession);
     }
@@ -191,7 +195,7 @@ async fn resume(
 fn protect(
     stream: &mut Stream,
     to: &DialTarget,
-    session: &Session,
+    session: &SecuritySession,
     how: Option<Protection>,
 ) -> Result<Peer, SecurityError> {
     let peer = Peer { is_relayed: to.is_relayed, ..session.peer(to.socket, how.as_ref()) };
@@ -202,7 +206,7 @@ fn protect(
 fn resume_request(
     to: &DialTarget,
     command: Command,
-    session: &Session,
+    session: &SecuritySession,
     key: Option<&SessionKey>,
 ) -> Result<AdBuilder, SecurityError> {
     let mut request = introduction(to, command);
@@ -222,10 +226,10 @@ fn introduction(to: &DialTarget, command: Command) -> AdBuilder {
     request
 }
 
-fn client_policy(settings: &SecuritySettings) -> Result<&Policy, SecurityError> {
+fn client_policy(settings: &SecuritySettings) -> Result<&SecurityPolicy, SecurityError> {
     settings.policy(AccessLevel::Client).map_err(|why| SecurityError::Policy(why.to_string()))
 }
 
-fn session_key(to: &DialTarget, command: Command) -> String {
+fn cache_key(to: &DialTarget, command: Command) -> String {
     format!("{}{}", to.address, command.0)
 }

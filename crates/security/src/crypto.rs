@@ -90,7 +90,7 @@ fn hmac<const N: usize>(digest: fn(&[u8], &[&[u8]]) -> [u8; N], block: usize, ke
 }
 
 /// Takes the same time wherever they differ.
-pub(crate) fn same(a: &[u8], b: &[u8]) -> bool {
+pub(crate) fn constant_time_eq(a: &[u8], b: &[u8]) -> bool {
     a.len() == b.len() && openssl::memcmp::eq(a, b)
 }
 

@@ -4,17 +4,17 @@ use eyrie_host::hash::SipHashSet;
 use eyrie_wire::Address;
 
 use crate::crypto::random_hex;
-use crate::level::Levels;
-use crate::peer::{Identity, Proof};
+use crate::level::AccessLevelSet;
+use crate::peer::{IdentityProof, PeerIdentity};
 use crate::{AccessLevel, ClaimId, DialTarget, Security, SecurityError};
 
 /// Addresses change with each restart, so the list of strangers is cleared at this length.
-const MAX_STRANGERS: usize = 10_000;
+const MAX_OUTSIDERS: usize = 10_000;
 
-pub(crate) struct Family {
+pub(crate) struct FamilySession {
     claim: ClaimId,
     /// Daemons on this host that turned out to have another master.
-    strangers: SipHashSet<Address>,
+    outsiders: SipHashSet<Address>,
 }
 
 /// The text of a new family's claim id, which is a secret.
@@ -33,14 +33,18 @@ impl Security {
     pub fn join_family(&self, claim: &ClaimId) -> Result<(), SecurityError> {
         use AccessLevel::{Administrator, AdvertiseMaster, AdvertiseSchedd, AdvertiseStartd, Daemon, Negotiator};
         let levels = [Administrator, Daemon, Negotiator, AdvertiseMaster, AdvertiseSchedd, AdvertiseStartd];
-        self.welcome(claim, "condor@family", Levels::of(levels))?;
-        *self.family.lock() = Some(Family { claim: claim.clone(), strangers: SipHashSet::default() });
+        self.add_inherited_session(claim, "condor@family", AccessLevelSet::of(levels))?;
+        *self.family.lock() = Some(FamilySession { claim: claim.clone(), outsiders: SipHashSet::default() });
         Ok(())
     }
 
     /// Lets in the master that started this daemon.
     pub fn obey_parent(&self, claim: &ClaimId) -> Result<(), SecurityError> {
-        self.welcome(claim, "condor@parent", Levels::of([AccessLevel::Administrator, AccessLevel::Daemon]))
+        self.add_inherited_session(
+            claim,
+            "condor@parent",
+            AccessLevelSet::of([AccessLevel::Administrator, AccessLevel::Daemon]),
+        )
     }
 
     /// The family's claim id, if the daemon may be one of the family.
@@ -48,20 +52,20 @@ impl Security {
         let ip = (!to.is_relayed).then(|| to.socket.ip())?;
         let is_local = ip.is_loopback() || to.reply_to?.sockets().iter().any(|own| own.ip() == ip);
         let family = self.family.lock();
-        family.as_ref().filter(|family| is_local && !family.strangers.contains(to.address)).map(|f| f.claim.clone())
+        family.as_ref().filter(|family| is_local && !family.outsiders.contains(to.address)).map(|f| f.claim.clone())
     }
 
-    pub(crate) fn note_stranger(&self, address: &Address) {
-        if let Some(Family { strangers, .. }) = &mut *self.family.lock() {
-            if strangers.len() >= MAX_STRANGERS {
-                strangers.clear();
+    pub(crate) fn note_outside_family(&self, address: &Address) {
+        if let Some(FamilySession { outsiders, .. }) = &mut *self.family.lock() {
+            if outsiders.len() >= MAX_OUTSIDERS {
+                outsiders.clear();
             }
-            strangers.insert(address.clone());
+            outsiders.insert(address.clone());
         }
     }
 
-    fn welcome(&self, claim: &ClaimId, user: &str, granted: Levels) -> Result<(), SecurityError> {
-        let identity = Identity { granted, ..Identity::new(user, Proof::Family) };
+    fn add_inherited_session(&self, claim: &ClaimId, user: &str, granted: AccessLevelSet) -> Result<(), SecurityError> {
+        let identity = PeerIdentity { granted, ..PeerIdentity::new(user, IdentityProof::Family) };
         let session = claim.session(identity, AccessLevel::Daemon, &self.settings())?;
         self.incoming.insert_claim(session)
     }

@@ -5,18 +5,18 @@ mod requests;
 use eyrie_classad::Ad;
 use eyrie_config::{BadKnob, Config};
 use eyrie_wire::{Command, Message, WireError};
-pub(crate) use requests::Requests;
+pub(crate) use requests::TokenRequests;
 use tracing::info;
 
-use crate::access::glob;
-use crate::peer::{Identity, Proof};
-use crate::policy::{items, plain_ad};
-use crate::token::Claims;
+use crate::access_list::matches_wildcard;
+use crate::peer::{IdentityProof, PeerIdentity};
+use crate::policy::{list_items, read_security_ad};
+use crate::token::TokenClaims;
 use crate::{AccessLevel, Peer, Security, SecuritySettings, TokenSpec};
 
 const MAX_FIELD: usize = 256;
 
-pub(crate) struct Issuing {
+pub(crate) struct IssuingSettings {
     takes_requests: bool,
     allows_fetch: bool,
     pub(crate) key: String,
@@ -24,14 +24,14 @@ pub(crate) struct Issuing {
     fetch_keys: Vec<String>,
     /// The scopes that a request may have; none means no limit.
     limits: Vec<AccessLevel>,
-    pub(crate) longest_token: Option<i64>,
-    longest_wait: i64,
-    longest_rule: i64,
+    pub(crate) max_token_lifetime: Option<i64>,
+    max_request_lifetime: i64,
+    max_rule_lifetime: i64,
 }
 
 /// What a token is to say, before it is signed.
 #[derive(Clone, Debug)]
-struct Wish {
+struct TokenGrant {
     user: String,
     scopes: Vec<AccessLevel>,
     seconds: Option<i64>,
@@ -39,7 +39,7 @@ struct Wish {
 
 /// The peer is told these.
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub(crate) enum Refusal {
+pub(crate) enum TokenCommandError {
     #[error("{0} is off on this daemon")]
     Disabled(&'static str),
     #[error("the request lacks a usable {0}")]
@@ -62,7 +62,7 @@ pub(crate) enum Refusal {
     NotYours,
 }
 
-impl Issuing {
+impl IssuingSettings {
     pub(crate) fn read(config: &Config) -> Result<Self, BadKnob> {
         const LIMITS: &str = "SEC_TOKEN_REQUEST_LIMITS";
         let level =
@@ -73,23 +73,23 @@ impl Issuing {
             key: config.text("SEC_TOKEN_ISSUER_KEY")?,
             fetch_keys: config.list("SEC_TOKEN_FETCH_ALLOWED_SIGNING_KEYS")?,
             limits: config.list(LIMITS)?.iter().map(level).collect::<Result<_, _>>()?,
-            longest_token: config.optional("SEC_ISSUED_TOKEN_EXPIRATION")?.filter(|seconds| *seconds > 0),
-            longest_wait: config.optional("SEC_TOKEN_REQUEST_LIFETIME")?.unwrap_or(3600),
-            longest_rule: config.optional("TOKEN_REQUEST_AUTO_APPROVE_MAX_LIFETIME")?.unwrap_or(3600),
+            max_token_lifetime: config.optional("SEC_ISSUED_TOKEN_EXPIRATION")?.filter(|seconds| *seconds > 0),
+            max_request_lifetime: config.optional("SEC_TOKEN_REQUEST_LIFETIME")?.unwrap_or(3600),
+            max_rule_lifetime: config.optional("TOKEN_REQUEST_AUTO_APPROVE_MAX_LIFETIME")?.unwrap_or(3600),
         })
     }
 
     /// What `asked` wants, cut down to `limits` if there are any.
-    fn wish(
+    fn grant_for(
         &self,
-        asked: &Ad,
+        request_ad: &Ad,
         user: String,
         limits: Option<&[AccessLevel]>,
-        by: &'static str,
-    ) -> Result<Wish, Refusal> {
-        let named = asked.string("LimitAuthorization").unwrap_or_default();
-        let named: Option<Vec<_>> = items(&named).map(AccessLevel::parse).collect();
-        let named = named.ok_or(Refusal::Missing("list of scopes"))?;
+        limited_by: &'static str,
+    ) -> Result<TokenGrant, TokenCommandError> {
+        let named = request_ad.string("LimitAuthorization").unwrap_or_default();
+        let named: Option<Vec<_>> = list_items(&named).map(AccessLevel::parse).collect();
+        let named = named.ok_or(TokenCommandError::Missing("list of scopes"))?;
         let is_wanted = |level: &AccessLevel| match limits {
             Some(limits) => limits.contains(level) && (named.is_empty() || named.contains(level)),
             None => named.contains(level),
@@ -97,10 +97,10 @@ impl Issuing {
         let scopes: Vec<_> = AccessLevel::ALL.into_iter().filter(is_wanted).collect();
         // A token with no scopes has no limit.
         if scopes.is_empty() && limits.is_some() {
-            return Err(Refusal::NoScope(by));
+            return Err(TokenCommandError::NoScope(limited_by));
         }
-        let seconds = asked.int("TokenLifetime").filter(|seconds| *seconds >= 0);
-        Ok(Wish { user, scopes, seconds: seconds.into_iter().chain(self.longest_token).min() })
+        let seconds = request_ad.int("TokenLifetime").filter(|seconds| *seconds >= 0);
+        Ok(TokenGrant { user, scopes, seconds: seconds.into_iter().chain(self.max_token_lifetime).min() })
     }
 }
 
@@ -112,9 +112,9 @@ impl Security {
         mut payload: Message,
         peer: &Peer,
     ) -> Result<Vec<Ad>, WireError> {
-        let asked = plain_ad(&mut payload)?;
+        let request_ad = read_security_ad(&mut payload)?;
         let mut last = Ad::builder();
-        match self.token_answers(command, &asked, peer).await {
+        match self.token_answers(command, &request_ad, peer).await {
             Ok(answers) => return Ok(answers),
             Err(why) => {
                 info!(peer = %peer.socket, user = peer.user(), "{command} refused: {why}");
@@ -124,81 +124,89 @@ impl Security {
         Ok(vec![last.set("Owner", 0).build()])
     }
 
-    pub(crate) async fn token_answers(&self, command: Command, asked: &Ad, peer: &Peer) -> Result<Vec<Ad>, Refusal> {
+    pub(crate) async fn token_answers(
+        &self,
+        command: Command,
+        request_ad: &Ad,
+        peer: &Peer,
+    ) -> Result<Vec<Ad>, TokenCommandError> {
         let settings = self.settings();
         let now = (self.clock)();
         // Anyone may ask, but only over a connection that is as strong as DAEMON's policy demands.
-        if command != Command::DC_AUTO_APPROVE_TOKEN_REQUEST && settings.suffices(peer, AccessLevel::Daemon).is_err() {
-            return Err(Refusal::Needs("the authentication and encryption of SEC_DAEMON_*"));
+        if command != Command::DC_AUTO_APPROVE_TOKEN_REQUEST
+            && settings.check_policy(peer, AccessLevel::Daemon).is_err()
+        {
+            return Err(TokenCommandError::Needs("the authentication and encryption of SEC_DAEMON_*"));
         }
         if command == Command::DC_GET_SESSION_TOKEN {
-            return Ok(vec![Ad::builder().set("Token", settings.fetch(asked, peer, now)?).build()]);
+            return Ok(vec![Ad::builder().set("Token", settings.fetch(request_ad, peer, now)?).build()]);
         }
         if !settings.issuing.takes_requests {
-            return Err(Refusal::Disabled("SEC_ENABLE_TOKEN_REQUEST"));
+            return Err(TokenCommandError::Disabled("SEC_ENABLE_TOKEN_REQUEST"));
         }
         let is_public = [Command::DC_START_TOKEN_REQUEST, Command::DC_FINISH_TOKEN_REQUEST].contains(&command);
         if !is_public && command != Command::DC_AUTO_APPROVE_TOKEN_REQUEST && peer.identity.is_anonymous() {
-            return Err(Refusal::Needs("a login that maps to a user"));
+            return Err(TokenCommandError::Needs("a login that maps to a user"));
         }
         let is_administrator = !is_public && self.authorize(peer, &[AccessLevel::Administrator]).await.is_ok();
         let mut requests = self.requests.lock();
-        let mut desk = requests.desk(&settings, peer, is_administrator, now);
+        let mut handler = requests.handler(&settings, peer, is_administrator, now);
         // An owner of 0 ends a list.
         let mut done = Ad::builder();
         let done = done.set("ErrorCode", 0).set("Owner", 0).build();
         Ok(match command {
-            Command::DC_START_TOKEN_REQUEST => vec![desk.start(asked)?],
-            Command::DC_FINISH_TOKEN_REQUEST => vec![desk.finish(asked)?],
-            Command::DC_LIST_TOKEN_REQUEST => desk.list(asked).chain([done]).collect(),
-            Command::DC_APPROVE_TOKEN_REQUEST => desk.approve(asked).map(|()| vec![done])?,
-            _ => desk.add_rule(asked).map(|()| vec![done])?,
+            Command::DC_START_TOKEN_REQUEST => vec![handler.start(request_ad)?],
+            Command::DC_FINISH_TOKEN_REQUEST => vec![handler.finish(request_ad)?],
+            Command::DC_LIST_TOKEN_REQUEST => handler.list(request_ad).chain([done]).collect(),
+            Command::DC_APPROVE_TOKEN_REQUEST => handler.approve(request_ad).map(|()| vec![done])?,
+            _ => handler.add_rule(request_ad).map(|()| vec![done])?,
         })
     }
 }
 
 impl SecuritySettings {
     /// A token that can do no more, and for no longer, than the login that asks for it.
-    fn fetch(&self, asked: &Ad, peer: &Peer, now: i64) -> Result<String, Refusal> {
+    fn fetch(&self, request_ad: &Ad, peer: &Peer, now: i64) -> Result<String, TokenCommandError> {
         let issuing = &self.issuing;
         let identity = &*peer.identity;
         if !issuing.allows_fetch {
-            return Err(Refusal::Disabled("SEC_ENABLE_TOKEN_FETCH"));
+            return Err(TokenCommandError::Disabled("SEC_ENABLE_TOKEN_FETCH"));
         }
-        if identity.is_anonymous() || !matches!(identity.proof, Proof::Method(_)) || !peer.encrypted {
-            return Err(Refusal::Needs("encryption, and a login that maps to a user"));
+        if identity.is_anonymous() || !matches!(identity.proof, IdentityProof::Method(_)) || !peer.encrypted {
+            return Err(TokenCommandError::Needs("encryption, and a login that maps to a user"));
         }
-        let key = asked.string("RequestedKey");
-        if key.as_ref().is_some_and(|key| !issuing.fetch_keys.iter().any(|allowed| glob(allowed, key))) {
-            return Err(Refusal::KeyForbidden);
+        let key = request_ad.string("RequestedKey");
+        if key.as_ref().is_some_and(|key| !issuing.fetch_keys.iter().any(|allowed| matches_wildcard(allowed, key))) {
+            return Err(TokenCommandError::KeyForbidden);
         }
         let left = seconds_left(identity, now);
         if left.is_some_and(|left| left <= 0) {
-            return Err(Refusal::Expired);
+            return Err(TokenCommandError::Expired);
         }
-        let mut wish = issuing.wish(asked, identity.user.clone(), scopes_of(identity).as_deref(), "your own token")?;
-        wish.seconds = wish.seconds.into_iter().chain(left).min();
-        let token = self.issue(&wish, key.as_deref().unwrap_or(&issuing.key), now)?;
-        info!(peer = %peer.socket, "{} fetched a token for {wish}", peer.user());
+        let mut grant =
+            issuing.grant_for(request_ad, identity.user.clone(), scopes_of(identity).as_deref(), "your own token")?;
+        grant.seconds = grant.seconds.into_iter().chain(left).min();
+        let token = self.issue(&grant, key.as_deref().unwrap_or(&issuing.key), now)?;
+        info!(peer = %peer.socket, "{} fetched a token for {grant}", peer.user());
         Ok(token)
     }
 
-    fn issue(&self, wish: &Wish, key: &str, now: i64) -> Result<String, Refusal> {
-        let grant = TokenSpec { user: &wish.user, key, scopes: &wish.scopes, seconds: wish.seconds };
-        self.tokens.mint(&grant, &self.keyring.keys(now), now).map_err(|why| {
+    fn issue(&self, grant: &TokenGrant, key: &str, now: i64) -> Result<String, TokenCommandError> {
+        let spec = TokenSpec { user: &grant.user, key, scopes: &grant.scopes, seconds: grant.seconds };
+        self.tokens.mint(&spec, &self.keyring.keys(now), now).map_err(|why| {
             tracing::warn!("cannot issue a token: {why}");
-            Refusal::NoKey
+            TokenCommandError::NoKey
         })
     }
 }
 
-impl Wish {
+impl TokenGrant {
     fn scope_list(&self) -> String {
         self.scopes.iter().map(|level| level.name()).collect::<Vec<_>>().join(",")
     }
 
     /// Whether it asks for nothing that this login lacks.
-    fn is_within(&self, identity: &Identity, now: i64) -> bool {
+    fn is_within(&self, identity: &PeerIdentity, now: i64) -> bool {
         let covers =
             |held: Vec<AccessLevel>| !self.scopes.is_empty() && self.scopes.iter().all(|one| held.contains(one));
         self.user == identity.user
@@ -207,14 +215,14 @@ impl Wish {
     }
 }
 
-impl std::fmt::Display for Wish {
+impl std::fmt::Display for TokenGrant {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let scopes = if self.scopes.is_empty() { "no limit".into() } else { self.scope_list() };
         write!(f, "{:?} ({scopes})", self.user)
     }
 }
 
-impl Refusal {
+impl TokenCommandError {
     /// Clients only need it not to be 0, and print it.
     fn code(&self) -> i64 {
         match self {
@@ -230,17 +238,17 @@ impl Refusal {
 }
 
 /// `None` means no limit.
-fn scopes_of(identity: &Identity) -> Option<Vec<AccessLevel>> {
+fn scopes_of(identity: &PeerIdentity) -> Option<Vec<AccessLevel>> {
     let scopes = identity.token.as_ref()?.scopes?;
     Some(AccessLevel::ALL.into_iter().filter(|level| scopes.contains(*level)).collect())
 }
 
-fn seconds_left(identity: &Identity, now: i64) -> Option<i64> {
-    identity.token.as_ref().and_then(Claims::expires).map(|expires| expires.saturating_sub(now))
+fn seconds_left(identity: &PeerIdentity, now: i64) -> Option<i64> {
+    identity.token.as_ref().and_then(TokenClaims::expires).map(|expires| expires.saturating_sub(now))
 }
 
 /// Strangers write these, and administrators' terminals show them.
-fn field(asked: &Ad, name: &'static str) -> Result<String, Refusal> {
+fn printable_field(request_ad: &Ad, name: &'static str) -> Result<String, TokenCommandError> {
     let is_plain = |text: &String| (1..=MAX_FIELD).contains(&text.len()) && !text.contains(char::is_control);
-    asked.string(name).map(String::from).filter(is_plain).ok_or(Refusal::Missing(name))
+    request_ad.string(name).map(String::from).filter(is_plain).ok_or(TokenCommandError::Missing(name))
 }

@@ -14,20 +14,20 @@ use parking_lot::Mutex;
 use pcre2::bytes::Regex;
 
 use crate::crypto::{hkdf, random_hex};
-use crate::shared::Shared;
-use crate::vault::vault;
+use crate::key_reader::key_reader;
+use crate::shared::SharedByKnobs;
 
 pub(crate) struct Keyring {
-    pub(crate) places: Places,
+    pub(crate) locations: SecretLocations,
     /// Editors' backups and the like.
     excluded: Option<Regex>,
     /// Read again in each second that they are needed, so that a new or deleted key needs no reconfig.
-    loaded: Mutex<Option<(i64, Arc<Keys>)>>,
+    loaded: Mutex<Option<(i64, Arc<LoadedKeys>)>>,
     reading: tokio::sync::Mutex<()>,
 }
 
 #[derive(Clone, PartialEq)]
-pub(crate) struct Places {
+pub(crate) struct SecretLocations {
     pub(crate) password: Option<PathBuf>,
     pub(crate) pool_key: Option<PathBuf>,
     pool_key_is_password: bool,
@@ -36,7 +36,7 @@ pub(crate) struct Places {
 }
 
 /// Each secret, or why it cannot be used.
-pub(crate) struct Keys {
+pub(crate) struct LoadedKeys {
     pub(crate) password: Result<Vec<u8>, String>,
     /// By name: the key that signs tokens.
     pub(crate) signing: BTreeMap<String, Result<[u8; 32], String>>,
@@ -44,31 +44,32 @@ pub(crate) struct Keys {
 
 impl Keyring {
     pub(crate) fn read(config: &Config) -> Result<Arc<Self>, BadKnob> {
-        static KEYRINGS: HostLocal<Shared<(Places, Option<String>), Keyring>> = HostLocal::new(Shared::new);
+        static KEYRINGS: HostLocal<SharedByKnobs<(SecretLocations, Option<String>), Keyring>> =
+            HostLocal::new(SharedByKnobs::new);
         const EXCLUDE: &str = "LOCAL_CONFIG_DIR_EXCLUDE_REGEXP";
         let home = std::env::home_dir().filter(|_| config.subsystem() == "TOOL" && !Uid::current().is_root());
         let token_folder = config.optional("SEC_TOKEN_DIRECTORY")?.or(home.map(|home| home.join(".condor/tokens.d")));
-        let places = Places {
+        let locations = SecretLocations {
             password: config.optional("SEC_PASSWORD_FILE")?,
             pool_key: config.optional("SEC_TOKEN_POOL_SIGNING_KEY_FILE")?,
             pool_key_is_password: config.optional("SEC_TOKEN_POOL_SIGNING_KEY_IS_PASSWORD")?.unwrap_or(false),
             key_folder: config.optional("SEC_PASSWORD_DIRECTORY")?,
             token_folder: token_folder.or(config.optional("SEC_TOKEN_SYSTEM_DIRECTORY")?),
         };
-        let keyring = KEYRINGS.find_or((places, config.get(EXCLUDE)?), |(places, excluded)| {
+        let keyring = KEYRINGS.find_or((locations, config.get(EXCLUDE)?), |(locations, excluded)| {
             let excluded = excluded.as_deref().map(Regex::new).transpose().map_err(|why| config.bad(EXCLUDE, why))?;
-            Ok(Self { places: places.clone(), excluded, loaded: Mutex::default(), reading: ().into() })
+            Ok(Self { locations: locations.clone(), excluded, loaded: Mutex::default(), reading: ().into() })
         })?;
         *keyring.loaded.lock() = None;
         Ok(keyring)
     }
 
     pub(crate) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
-        let Places { password, pool_key, key_folder, token_folder, .. } = &self.places;
+        let SecretLocations { password, pool_key, key_folder, token_folder, .. } = &self.locations;
         [password, pool_key, key_folder, token_folder].into_iter().flatten()
     }
 
-    pub(crate) fn keys(&self, now: i64) -> Arc<Keys> {
+    pub(crate) fn keys(&self, now: i64) -> Arc<LoadedKeys> {
         self.cached(now).unwrap_or_else(|| {
             let keys = Arc::new(self.load());
             *self.loaded.lock() = Some((now, keys.clone()));
@@ -77,7 +78,7 @@ impl Keyring {
     }
 
     /// Reads off the I/O threads, so that a slow disk holds up only those who need the keys.
-    pub(crate) async fn fresh_keys(self: &Arc<Self>, now: i64) -> Arc<Keys> {
+    pub(crate) async fn fresh_keys(self: &Arc<Self>, now: i64) -> Arc<LoadedKeys> {
         if let Some(keys) = self.cached(now) {
             return keys;
         }
@@ -87,7 +88,7 @@ impl Keyring {
     }
 
     /// A handshake keeps the time at which it began, so later keys serve it too, unless the clock was set back.
-    fn cached(&self, now: i64) -> Option<Arc<Keys>> {
+    fn cached(&self, now: i64) -> Option<Arc<LoadedKeys>> {
         self.loaded.lock().clone().filter(|(when, _)| (now..now + 60).contains(when)).map(|(_, keys)| keys)
     }
 
@@ -103,19 +104,19 @@ impl Keyring {
             let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim());
             lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(String::from).collect()
         };
-        let files = self.files(self.places.token_folder.as_deref()).into_values();
+        let files = self.files(self.locations.token_folder.as_deref()).into_values();
         files.map(|path| (path.clone(), read_private(&path).map(tokens))).collect()
     }
 
-    fn load(&self) -> Keys {
+    fn load(&self) -> LoadedKeys {
         let password =
-            self.places.password.as_deref().ok_or("SEC_PASSWORD_FILE is not set".into()).and_then(read_private);
-        let mut files = self.files(self.places.key_folder.as_deref());
+            self.locations.password.as_deref().ok_or("SEC_PASSWORD_FILE is not set".into()).and_then(read_private);
+        let mut files = self.files(self.locations.key_folder.as_deref());
         files.remove("POOL");
-        files.extend(self.places.pool_key.clone().map(|path| ("POOL".into(), path)));
+        files.extend(self.locations.pool_key.clone().map(|path| ("POOL".into(), path)));
         let signing = files.into_iter().map(|(name, path)| {
             let master = read_private(&path).map(|bytes| match name.as_str() {
-                "POOL" if self.places.pool_key_is_password => as_password(bytes).repeat(2),
+                "POOL" if self.locations.pool_key_is_password => as_password(bytes).repeat(2),
                 "POOL" => scramble(bytes).repeat(2),
                 _ => scramble(bytes),
             });
@@ -125,19 +126,19 @@ impl Keyring {
             true => Err("the password in SEC_PASSWORD_FILE is empty".into()),
             false => Ok(password),
         });
-        Keys { password, signing: signing.collect() }
+        LoadedKeys { password, signing: signing.collect() }
     }
 
     pub(crate) fn files(&self, folder: Option<&Path>) -> BTreeMap<String, PathBuf> {
         let Some(folder) = folder else { return BTreeMap::new() };
         let is_excluded =
             |name: &str| self.excluded.as_ref().is_some_and(|r| r.is_match(name.as_bytes()).unwrap_or(true));
-        let names = vault().list(folder).into_iter().filter(|name| !is_excluded(name));
+        let names = key_reader().list(folder).into_iter().filter(|name| !is_excluded(name));
         names.map(|name| (name.clone(), folder.join(name))).collect()
     }
 }
 
-impl Keys {
+impl LoadedKeys {
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         self.signing.iter().filter(|(_, key)| key.is_ok()).map(|(name, _)| name.as_str())
     }
@@ -158,7 +159,7 @@ pub fn create_key(path: &Path) -> io::Result<bool> {
 }
 
 fn read_private(path: &Path) -> Result<Vec<u8>, String> {
-    vault().read(path, true)
+    key_reader().read(path, true)
 }
 
 /// Its own inverse. It only keeps a key from being read at a glance.

@@ -20,7 +20,7 @@ pub enum AccessLevel {
 
 /// A set of levels, with all that they imply.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Levels(u16);
+pub(crate) struct AccessLevelSet(u16);
 
 impl AccessLevel {
     pub(crate) const ALL: [Self; 11] = [
@@ -83,7 +83,7 @@ impl fmt::Display for AccessLevel {
     }
 }
 
-impl Levels {
+impl AccessLevelSet {
     pub(crate) fn of(levels: impl IntoIterator<Item = AccessLevel>) -> Self {
         let implied = levels.into_iter().flat_map(|level| std::iter::successors(Some(level), |level| level.implies()));
         Self(implied.fold(0, |set, level| set | 1 << level as u16))

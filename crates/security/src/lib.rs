@@ -1,6 +1,6 @@
 //! Authentication, sessions and authorization, as HTCondor does them. What Eyrie cannot check, it refuses.
 
-mod access;
+mod access_list;
 mod authorize;
 mod bearer;
 mod bootstrap;
@@ -9,12 +9,13 @@ mod client;
 mod crypto;
 mod error;
 mod family;
-mod hosts;
+mod handshake_limiter;
+mod host_names;
 mod issuing;
+mod key_reader;
 mod keyring;
-mod lane;
 mod level;
-mod map;
+mod map_file;
 mod method;
 mod peer;
 mod policy;
@@ -30,7 +31,6 @@ mod tests;
 mod tls;
 mod token;
 mod user_tables;
-mod vault;
 
 use std::sync::Arc;
 
@@ -39,9 +39,10 @@ pub use claim::{ClaimId, WORKER, negotiators_pool, new_secret};
 pub use client::DialTarget;
 pub use error::{AccessDenied, SecurityError};
 pub use family::{found_family, shared_port_cookie};
+pub use key_reader::{KeyReader, OwnRightsReader, use_vault};
 pub use keyring::create_key;
 pub use level::AccessLevel;
-pub use map::UserMap;
+pub use map_file::UserMap;
 use parking_lot::{Mutex, RwLock};
 pub use peer::Peer;
 pub use saved::SavedSessions;
@@ -49,18 +50,17 @@ pub use server::{AuthorizedCommand, CommandTable, LocalEndpoint};
 pub use settings::SecuritySettings;
 pub use token::{TokenError, TokenSpec};
 pub use user_tables::DaemonUserTables;
-pub use vault::{KeyReader, OwnRightsReader, use_vault};
 
 /// The security state of one daemon or tool: its settings, and its sessions in both directions.
 pub struct Security {
     settings: RwLock<Arc<SecuritySettings>>,
     /// By session id.
-    incoming: session::Sessions,
+    incoming: session::SessionCache,
     /// By the server's address and a command.
-    outgoing: session::Sessions,
-    hosts: hosts::Hosts,
-    family: Mutex<Option<family::Family>>,
-    requests: Mutex<issuing::Requests>,
+    outgoing: session::SessionCache,
+    hosts: host_names::HostNameCache,
+    family: Mutex<Option<family::FamilySession>>,
+    requests: Mutex<issuing::TokenRequests>,
     /// Unix time.
     clock: fn() -> i64,
 }
@@ -106,10 +106,10 @@ impl Security {
     }
 
     /// Signs an IDTOKEN with one of this host's keys.
-    pub fn mint(&self, grant: &TokenSpec) -> Result<String, TokenError> {
+    pub fn mint(&self, spec: &TokenSpec) -> Result<String, TokenError> {
         let settings = self.settings();
         let now = (self.clock)();
-        settings.tokens.mint(grant, &settings.keyring.keys(now), now)
+        settings.tokens.mint(spec, &settings.keyring.keys(now), now)
     }
 
     fn settings(&self) -> Arc<SecuritySettings> {

@@ -1,23 +1,23 @@
 //! Authentication: the two ends try their common methods, in the server's order, until one works.
 
+mod claim_to_be;
 mod fs;
 mod password;
 mod ssl;
-mod tunnel;
-mod unproved;
+mod tls_channel;
 
 use std::net::SocketAddr;
 
+pub(crate) use claim_to_be::ClaimToBeSettings;
 use eyrie_wire::{Address, Stream, Version};
-pub(crate) use fs::Fs;
-pub(crate) use unproved::ClaimToBe;
+pub(crate) use fs::FsSettings;
 
-use crate::peer::Identity;
-use crate::policy::Terms;
+use crate::peer::PeerIdentity;
+use crate::policy::NegotiatedPolicy;
 use crate::{LocalEndpoint, SecurityError, SecuritySettings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Method {
+pub(crate) enum AuthMethod {
     Fs,
     Password,
     Token,
@@ -28,17 +28,17 @@ pub(crate) enum Method {
 }
 
 /// Who the other end is, or why this method failed while the connection is still fit for the next.
-type Outcome = Result<Identity, String>;
+type MethodOutcome = Result<PeerIdentity, String>;
 
 /// What the methods need to know on either side.
-pub(crate) struct Attempt<'a> {
+pub(crate) struct Authenticator<'a> {
     pub(crate) settings: &'a SecuritySettings,
     pub(crate) peer_version: Version,
     pub(crate) now: i64,
 }
 
 /// What a client knows of its server.
-pub(crate) struct Server<'a> {
+pub(crate) struct ServerToAuthenticate<'a> {
     pub(crate) address: &'a Address,
     pub(crate) socket: SocketAddr,
     pub(crate) is_relayed: bool,
@@ -46,7 +46,7 @@ pub(crate) struct Server<'a> {
     pub(crate) keys: Vec<String>,
 }
 
-impl Method {
+impl AuthMethod {
     pub(crate) fn parse(name: &str) -> Option<Self> {
         match name.to_ascii_uppercase().as_str() {
             "FS" => Some(Self::Fs),
@@ -93,14 +93,14 @@ impl Method {
     }
 }
 
-impl Attempt<'_> {
+impl Authenticator<'_> {
     pub(crate) async fn serve(
         &self,
         stream: &mut Stream,
-        terms: &Terms,
-        us: &LocalEndpoint<'_>,
-    ) -> Result<Identity, SecurityError> {
-        let mut left = terms.methods.clone();
+        negotiated: &NegotiatedPolicy,
+        local: &LocalEndpoint<'_>,
+    ) -> Result<PeerIdentity, SecurityError> {
+        let mut left = negotiated.methods.clone();
         let mut failures = Vec::new();
         loop {
             // A client that finds our proof wrong may just hang up; the cause is in the failures so far.
@@ -110,17 +110,17 @@ impl Attempt<'_> {
             };
             let chosen = left.iter().position(|method| offered & method.bit() != 0).map(|at| left.remove(at));
             let mut choice = stream.message();
-            choice.int(chosen.map_or(0, Method::bit));
-            match chosen.is_some_and(Method::uses_tls) {
+            choice.int(chosen.map_or(0, AuthMethod::bit));
+            match chosen.is_some_and(AuthMethod::uses_tls) {
                 true => stream.send_with_next(&mut choice)?,
                 false => stream.send(&mut choice).await?,
             }
-            let Some(method) = chosen else { return give_up(terms, &failures) };
+            let Some(method) = chosen else { return give_up(negotiated, &failures) };
             let outcome = match method {
-                Method::Fs => fs::serve(self, stream, us).await?,
-                Method::Password | Method::Token => password::serve(self, stream, method).await?,
-                Method::Ssl | Method::SciToken => Box::pin(ssl::serve(self, stream, method)).await?,
-                Method::ClaimToBe | Method::Anonymous => unproved::serve(self, stream, method).await?,
+                AuthMethod::Fs => fs::serve(self, stream, local).await?,
+                AuthMethod::Password | AuthMethod::Token => password::serve(self, stream, method).await?,
+                AuthMethod::Ssl | AuthMethod::SciToken => Box::pin(ssl::serve(self, stream, method)).await?,
+                AuthMethod::ClaimToBe | AuthMethod::Anonymous => claim_to_be::serve(self, stream, method).await?,
             };
             match outcome {
                 Ok(identity) => {
@@ -136,23 +136,23 @@ impl Attempt<'_> {
     pub(crate) async fn request(
         &self,
         stream: &mut Stream,
-        terms: &Terms,
-        server: &Server<'_>,
-    ) -> Result<Identity, SecurityError> {
-        let mut left = terms.methods.clone();
+        negotiated: &NegotiatedPolicy,
+        server: &ServerToAuthenticate<'_>,
+    ) -> Result<PeerIdentity, SecurityError> {
+        let mut left = negotiated.methods.clone();
         let mut failures = Vec::new();
         loop {
             stream.send(stream.message().int(left.iter().fold(0, |bits, method| bits | method.bit()))).await?;
             let chosen = stream.receive().await?.int()?;
             let Some(method) = left.iter().position(|method| method.bit() == chosen).map(|at| left.remove(at)) else {
-                return give_up(terms, &failures);
+                return give_up(negotiated, &failures);
             };
             let outcome = match method {
-                Method::Fs => fs::request(self, stream, server).await?,
-                Method::Password | Method::Token => password::request(self, stream, method, server).await?,
-                Method::Ssl => Box::pin(ssl::request(self, stream, server)).await?,
-                Method::ClaimToBe | Method::Anonymous => unproved::request(self, stream, method).await?,
-                Method::SciToken => return Err(failed(&["Eyrie cannot present a SciToken".into()])),
+                AuthMethod::Fs => fs::request(self, stream, server).await?,
+                AuthMethod::Password | AuthMethod::Token => password::request(self, stream, method, server).await?,
+                AuthMethod::Ssl => Box::pin(ssl::request(self, stream, server)).await?,
+                AuthMethod::ClaimToBe | AuthMethod::Anonymous => claim_to_be::request(self, stream, method).await?,
+                AuthMethod::SciToken => return Err(failed(&["Eyrie cannot present a SciToken".into()])),
             };
             match outcome {
                 Ok(identity) if stream.receive().await?.int()? == 0 => return Ok(identity),
@@ -165,8 +165,8 @@ impl Attempt<'_> {
     }
 }
 
-fn give_up(terms: &Terms, failures: &[String]) -> Result<Identity, SecurityError> {
-    if terms.must_authenticate { Err(failed(failures)) } else { Ok(Identity::unknown()) }
+fn give_up(negotiated: &NegotiatedPolicy, failures: &[String]) -> Result<PeerIdentity, SecurityError> {
+    if negotiated.must_authenticate { Err(failed(failures)) } else { Ok(PeerIdentity::unauthenticated()) }
 }
 
 fn failed(failures: &[String]) -> SecurityError {

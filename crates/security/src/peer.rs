@@ -8,9 +8,9 @@ use std::sync::Arc;
 use eyrie_classad::Ad;
 use eyrie_wire::{Address, Version};
 
-use crate::level::{AccessLevel, Levels};
-use crate::method::Method;
-use crate::token::Claims;
+use crate::level::{AccessLevel, AccessLevelSet};
+use crate::method::AuthMethod;
+use crate::token::TokenClaims;
 
 /// The other end of a connection, as far as it has been proved.
 #[derive(Clone, Debug)]
@@ -18,7 +18,7 @@ pub struct Peer {
     pub(crate) socket: SocketAddr,
     /// A broker carries the connection, so `socket` is the broker's.
     pub(crate) is_relayed: bool,
-    pub(crate) identity: Arc<Identity>,
+    pub(crate) identity: Arc<PeerIdentity>,
     pub(crate) version: Version,
     pub(crate) in_session: bool,
     pub(crate) encrypted: bool,
@@ -28,12 +28,12 @@ pub struct Peer {
 }
 
 #[derive(Debug)]
-pub(crate) struct Identity {
+pub(crate) struct PeerIdentity {
     pub(crate) user: String,
-    pub(crate) proof: Proof,
-    pub(crate) token: Option<Claims>,
+    pub(crate) proof: IdentityProof,
+    pub(crate) token: Option<TokenClaims>,
     /// Held without any `ALLOW_*` entry.
-    pub(crate) granted: Levels,
+    pub(crate) granted: AccessLevelSet,
     /// By its own word.
     pub(crate) is_startd: bool,
     /// The id of its session, if that is a claim on a slot of this daemon.
@@ -41,9 +41,9 @@ pub(crate) struct Identity {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Proof {
+pub(crate) enum IdentityProof {
     None,
-    Method(Method),
+    Method(AuthMethod),
     /// It knew the secret of a claim id or capability.
     Match,
     /// It runs in this process, or was started by the same master.
@@ -52,8 +52,8 @@ pub(crate) enum Proof {
 
 impl Peer {
     /// A peer that sent a bare command, and so has proved nothing.
-    pub(crate) fn stranger(socket: SocketAddr) -> Self {
-        let identity = Arc::new(Identity::unknown());
+    pub(crate) fn unauthenticated(socket: SocketAddr) -> Self {
+        let identity = Arc::new(PeerIdentity::unauthenticated());
         let version = Version::default();
         Self {
             socket,
@@ -69,7 +69,10 @@ impl Peer {
 
     /// Another role of this process.
     pub fn family(socket: SocketAddr) -> Self {
-        Self { identity: Arc::new(Identity::new("condor@family", Proof::Family)), ..Self::stranger(socket) }
+        Self {
+            identity: Arc::new(PeerIdentity::new("condor@family", IdentityProof::Family)),
+            ..Self::unauthenticated(socket)
+        }
     }
 
     /// The other end of the socket, for the log. It may be a broker's; decisions must use [`Peer::ip`].
@@ -84,7 +87,7 @@ impl Peer {
 
     /// The claims of its IDTOKEN or SciToken, as a job's `AuthToken*` attributes. Those that it lacks are left out.
     pub fn token_attributes(&self) -> Ad {
-        self.identity.token.as_ref().map(Claims::job_attributes).unwrap_or_default()
+        self.identity.token.as_ref().map(TokenClaims::job_attributes).unwrap_or_default()
     }
 
     /// False if its token is limited to scopes that lack the level.
@@ -94,7 +97,7 @@ impl Peer {
 
     /// Whether it runs in this process, or was started by the same master.
     pub fn is_family(&self) -> bool {
-        self.identity.proof == Proof::Family
+        self.identity.proof == IdentityProof::Family
     }
 
     /// `name@domain`, or `unauthenticated@unmapped`.
@@ -105,10 +108,10 @@ impl Peer {
     /// How it authenticated, in stock's spelling.
     pub fn method(&self) -> Option<&'static str> {
         match self.identity.proof {
-            Proof::None => None,
-            Proof::Method(method) => Some(method.name()),
-            Proof::Match => Some("MATCH"),
-            Proof::Family => Some("FAMILY"),
+            IdentityProof::None => None,
+            IdentityProof::Method(method) => Some(method.name()),
+            IdentityProof::Match => Some("MATCH"),
+            IdentityProof::Family => Some("FAMILY"),
         }
     }
 
@@ -118,28 +121,36 @@ impl Peer {
 
     /// Whether by its own word it is the startd with this address, and not a tool or a forwarder.
     pub fn is_startd_at(&self, address: &Address) -> bool {
-        self.identity.is_startd || self.listens_at == Some(digest(address))
+        self.identity.is_startd || self.listens_at == Some(address_digest(address))
     }
 }
 
 /// Leaves out the brokers, which change while a daemon runs.
-pub(crate) fn digest(address: &Address) -> NonZeroU32 {
+pub(crate) fn address_digest(address: &Address) -> NonZeroU32 {
     let mut hasher = DefaultHasher::new();
     (address.host(), address.port(), address.sock()).hash(&mut hasher);
     NonZeroU32::MIN | hasher.finish() as u32
 }
 
-impl Identity {
-    pub(crate) fn new(user: impl Into<String>, proof: Proof) -> Self {
-        Self { user: user.into(), proof, token: None, granted: Levels::default(), is_startd: false, claim: None }
+impl PeerIdentity {
+    pub(crate) fn new(user: impl Into<String>, proof: IdentityProof) -> Self {
+        Self {
+            user: user.into(),
+            proof,
+            token: None,
+            granted: AccessLevelSet::default(),
+            is_startd: false,
+            claim: None,
+        }
     }
 
     /// Whether it has no name of its own in this pool.
     pub(crate) fn is_anonymous(&self) -> bool {
-        matches!(self.proof, Proof::None | Proof::Method(Method::Anonymous)) || self.user.ends_with("@unmapped")
+        matches!(self.proof, IdentityProof::None | IdentityProof::Method(AuthMethod::Anonymous))
+            || self.user.ends_with("@unmapped")
     }
 
-    pub(crate) fn unknown() -> Self {
-        Self::new("unauthenticated@unmapped", Proof::None)
+    pub(crate) fn unauthenticated() -> Self {
+        Self::new("unauthenticated@unmapped", IdentityProof::None)
     }
 }

@@ -4,10 +4,10 @@ use eyrie_classad::{Ad, AdBuilder};
 use eyrie_wire::{Cipher, Message, WireError};
 
 use crate::SecurityError;
-use crate::method::Method;
+use crate::method::AuthMethod;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Need {
+pub(crate) enum SecRequirement {
     Never,
     Optional,
     Preferred,
@@ -16,12 +16,12 @@ pub(crate) enum Need {
 
 /// The `SEC_<level>_*` settings of one level, or a client's request.
 #[derive(Clone, Debug)]
-pub(crate) struct Policy {
-    pub(crate) negotiation: Need,
-    pub(crate) authentication: Need,
-    pub(crate) encryption: Need,
-    pub(crate) integrity: Need,
-    pub(crate) methods: Vec<Method>,
+pub(crate) struct SecurityPolicy {
+    pub(crate) negotiation: SecRequirement,
+    pub(crate) authentication: SecRequirement,
+    pub(crate) encryption: SecRequirement,
+    pub(crate) integrity: SecRequirement,
+    pub(crate) methods: Vec<AuthMethod>,
     pub(crate) ciphers: Vec<Cipher>,
     pub(crate) duration: i64,
     /// How long a session may go unused; 0 for no limit.
@@ -30,19 +30,19 @@ pub(crate) struct Policy {
 
 /// The server's decision.
 #[derive(Debug)]
-pub(crate) struct Terms {
+pub(crate) struct NegotiatedPolicy {
     pub(crate) authenticate: bool,
     pub(crate) must_authenticate: bool,
     pub(crate) encrypt: bool,
     pub(crate) sign: bool,
-    pub(crate) methods: Vec<Method>,
+    pub(crate) methods: Vec<AuthMethod>,
     /// The first is the session's.
     pub(crate) ciphers: Vec<Cipher>,
     pub(crate) duration: i64,
     pub(crate) lease: i64,
 }
 
-impl Need {
+impl SecRequirement {
     /// Only the first letter counts, as in stock.
     pub(crate) fn parse(word: &str) -> Option<Self> {
         match word.bytes().next()?.to_ascii_uppercase() {
@@ -70,16 +70,16 @@ impl Need {
     }
 }
 
-impl Policy {
+impl SecurityPolicy {
     /// Keys come from negotiation, so it is wanted as much as anything that needs it, and NEVER rules those out.
     pub(crate) fn consistent(mut self) -> Result<Self, &'static str> {
-        let forbid = |need: &mut Need, why| match std::mem::replace(need, Need::Never) {
-            Need::Required => Err(why),
+        let forbid = |need: &mut SecRequirement, why| match std::mem::replace(need, SecRequirement::Never) {
+            SecRequirement::Required => Err(why),
             _ => Ok(()),
         };
         if self.methods.is_empty() {
             forbid(&mut self.authentication, "authentication is required, and Eyrie has none of the listed methods")?;
-        } else if self.authentication == Need::Never {
+        } else if self.authentication == SecRequirement::Never {
             forbid(&mut self.encryption, "encryption is required, and authentication is NEVER")?;
             forbid(&mut self.integrity, "integrity is required, and authentication is NEVER")?;
         }
@@ -88,7 +88,7 @@ impl Policy {
                 forbid(need, "a cipher is required, and Eyrie has none of the listed ones")?;
             }
         }
-        if self.negotiation == Need::Never {
+        if self.negotiation == SecRequirement::Never {
             for need in [&mut self.authentication, &mut self.encryption, &mut self.integrity] {
                 forbid(need, "negotiation is NEVER, and something that needs it is required")?;
             }
@@ -98,9 +98,9 @@ impl Policy {
     }
 
     /// Before 23.10 a key came only with authentication, so peers that old must hear that it is wanted.
-    pub(crate) fn authentication_for_old_peers(&self) -> Need {
+    pub(crate) fn authentication_for_old_peers(&self) -> SecRequirement {
         match self.authentication {
-            Need::Never => Need::Never,
+            SecRequirement::Never => SecRequirement::Never,
             need => need.max(self.encryption).max(self.integrity),
         }
     }
@@ -118,27 +118,27 @@ impl Policy {
     }
 
     /// Answers a client's request.
-    pub(crate) fn decide(&self, request: &Ad) -> Result<Terms, SecurityError> {
-        let need = |name| request.string(name).and_then(|word| Need::parse(&word));
+    pub(crate) fn decide(&self, request: &Ad) -> Result<NegotiatedPolicy, SecurityError> {
+        let need = |name| request.string(name).and_then(|word| SecRequirement::parse(&word));
         let (theirs, ours) = match need("AuthenticationNew") {
             Some(theirs) => (theirs, self.authentication),
-            None => (need("Authentication").unwrap_or(Need::Never), self.authentication_for_old_peers()),
+            None => (need("Authentication").unwrap_or(SecRequirement::Never), self.authentication_for_old_peers()),
         };
         let methods = methods_in(request, "AuthMethods");
         let ciphers = ciphers_in(request, "CryptoMethods");
         let lease = request.int("SessionLease").filter(|lease| *lease > 0);
-        let mut terms = Terms {
+        let mut negotiated = NegotiatedPolicy {
             authenticate: theirs.agree(ours, "AUTHENTICATION")?,
-            must_authenticate: theirs.max(ours) == Need::Required,
-            encrypt: need("Encryption").unwrap_or(Need::Never).agree(self.encryption, "ENCRYPTION")?,
-            sign: need("Integrity").unwrap_or(Need::Never).agree(self.integrity, "INTEGRITY")?,
+            must_authenticate: theirs.max(ours) == SecRequirement::Required,
+            encrypt: need("Encryption").unwrap_or(SecRequirement::Never).agree(self.encryption, "ENCRYPTION")?,
+            sign: need("Integrity").unwrap_or(SecRequirement::Never).agree(self.integrity, "INTEGRITY")?,
             methods: self.methods.iter().copied().filter(|method| methods.contains(method)).collect(),
             ciphers: self.ciphers.iter().copied().filter(|cipher| ciphers.contains(cipher)).collect(),
             duration: duration_in(request).min(self.duration),
             lease: lease.map_or(self.lease, |lease| if self.lease == 0 { lease } else { lease.min(self.lease) }),
         };
-        if terms.authenticate && terms.methods.is_empty() {
-            if terms.must_authenticate {
+        if negotiated.authenticate && negotiated.methods.is_empty() {
+            if negotiated.must_authenticate {
                 return Err(SecurityError::Authentication(format!(
                     "the client offers {:?} and this daemon takes {:?}; if IDTOKENS is missing from the offer, \
                      the client has no token, or one that has expired",
@@ -146,22 +146,23 @@ impl Policy {
                     method_list(&self.methods)
                 )));
             }
-            terms.authenticate = false;
+            negotiated.authenticate = false;
         }
-        if (terms.encrypt || terms.sign) && terms.ciphers.is_empty() {
+        if (negotiated.encrypt || negotiated.sign) && negotiated.ciphers.is_empty() {
             return Err(SecurityError::Policy("SEC_*_CRYPTO_METHODS have no cipher in common".into()));
         }
-        if terms.authenticate && terms.ciphers.first() == Some(&Cipher::Aes) {
-            (terms.encrypt, terms.sign) = (true, true);
+        if negotiated.authenticate && negotiated.ciphers.first() == Some(&Cipher::Aes) {
+            (negotiated.encrypt, negotiated.sign) = (true, true);
         }
-        Ok(terms)
+        Ok(negotiated)
     }
 
     /// Reads a server's decision, which must not be weaker than this policy allows.
-    pub(crate) fn accept(&self, decision: &Ad) -> Result<Terms, SecurityError> {
-        let mut terms = Terms {
+    pub(crate) fn accept(&self, decision: &Ad) -> Result<NegotiatedPolicy, SecurityError> {
+        let mut negotiated = NegotiatedPolicy {
             authenticate: is_yes(decision, "Authentication"),
-            must_authenticate: self.authentication == Need::Required || decision.boolean("AuthRequired") != Some(false),
+            must_authenticate: self.authentication == SecRequirement::Required
+                || decision.boolean("AuthRequired") != Some(false),
             encrypt: is_yes(decision, "Encryption"),
             sign: is_yes(decision, "Integrity"),
             methods: methods_in(decision, "AuthMethodsList"),
@@ -169,20 +170,23 @@ impl Policy {
             duration: duration_in(decision).min(self.duration),
             lease: decision.int("SessionLease").unwrap_or(0).max(0),
         };
-        terms.methods.retain(|method| self.methods.contains(method));
-        let declined =
-            [(self.authentication, terms.authenticate), (self.encryption, terms.encrypt), (self.integrity, terms.sign)];
-        if declined.contains(&(Need::Required, false)) {
+        negotiated.methods.retain(|method| self.methods.contains(method));
+        let declined = [
+            (self.authentication, negotiated.authenticate),
+            (self.encryption, negotiated.encrypt),
+            (self.integrity, negotiated.sign),
+        ];
+        if declined.contains(&(SecRequirement::Required, false)) {
             return Err(SecurityError::Policy("the server declined something that SEC_CLIENT_* requires".into()));
         }
-        if terms.ciphers.first().is_some_and(|cipher| !self.ciphers.contains(cipher)) {
+        if negotiated.ciphers.first().is_some_and(|cipher| !self.ciphers.contains(cipher)) {
             return Err(SecurityError::Policy("the server chose a cipher that was not offered".into()));
         }
-        Ok(terms)
+        Ok(negotiated)
     }
 }
 
-impl Terms {
+impl NegotiatedPolicy {
     pub(crate) fn write(&self, ad: &mut AdBuilder) {
         let word = |yes| if yes { "YES" } else { "NO" };
         ad.set("Authentication", word(self.authenticate))
@@ -203,7 +207,7 @@ impl Terms {
 }
 
 /// An ad of the handshake. It comes from a stranger, so nothing in it is evaluated.
-pub(crate) fn plain_ad(message: &mut Message) -> Result<Ad, WireError> {
+pub(crate) fn read_security_ad(message: &mut Message) -> Result<Ad, WireError> {
     let lines = message.ad_lines()?;
     if lines.len() > 100 || lines.iter().any(|line| line.len() > 32 << 10) {
         return Err(WireError::Malformed("a security ad of over 100 attributes, or one of over 32 KiB"));
@@ -224,24 +228,24 @@ pub(crate) fn is_yes(ad: &Ad, name: &str) -> bool {
 }
 
 /// The items of a list in a security ad.
-pub(crate) fn items(list: &str) -> impl Iterator<Item = &str> {
+pub(crate) fn list_items(list: &str) -> impl Iterator<Item = &str> {
     list.split([',', ' ', '\t']).filter(|item| !item.is_empty())
 }
 
 /// Inside a claim id the separator is a dot.
 pub(crate) fn ciphers_in(ad: &Ad, name: &str) -> Vec<Cipher> {
-    items(&ad.string(name).unwrap_or_default().replace('.', ",")).filter_map(Cipher::parse).take(8).collect()
+    list_items(&ad.string(name).unwrap_or_default().replace('.', ",")).filter_map(Cipher::parse).take(8).collect()
 }
 
-pub(crate) fn methods_in(ad: &Ad, name: &str) -> Vec<Method> {
-    items(&ad.string(name).unwrap_or_default()).filter_map(Method::parse).take(16).collect()
+pub(crate) fn methods_in(ad: &Ad, name: &str) -> Vec<AuthMethod> {
+    list_items(&ad.string(name).unwrap_or_default()).filter_map(AuthMethod::parse).take(16).collect()
 }
 
 fn duration_in(ad: &Ad) -> i64 {
     ad.string("SessionDuration").and_then(|digits| digits.parse().ok()).unwrap_or(0).max(0)
 }
 
-fn method_list(methods: &[Method]) -> String {
+fn method_list(methods: &[AuthMethod]) -> String {
     methods.iter().map(|method| method.wire_name()).collect::<Vec<_>>().join(",")
 }
 

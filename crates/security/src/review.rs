@@ -5,12 +5,12 @@ mod files;
 use eyrie_config::Severity::{Error, Warning};
 use eyrie_config::{Config, ConfigFinding};
 
-use crate::method::Method;
-use crate::policy::{Need, Policy};
+use crate::method::AuthMethod;
+use crate::policy::{SecRequirement, SecurityPolicy};
 use crate::{AccessLevel, SecuritySettings};
 
-const STRANGER: &str = "unauthenticated@unmapped";
-const POWERS: [(AccessLevel, &str); 5] = [
+const UNAUTHENTICATED_USER: &str = "unauthenticated@unmapped";
+const DANGEROUS_LEVELS: [(AccessLevel, &str); 5] = [
     (AccessLevel::Administrator, "stop or reconfigure the daemons"),
     (AccessLevel::Negotiator, "read every claim id, and so use every slot"),
     (AccessLevel::AdvertiseStartd, "join as a worker, and get users' jobs and credentials"),
@@ -23,8 +23,8 @@ impl SecuritySettings {
     pub fn review_access(&self, config: &Config, has_own_worker: bool) -> Vec<ConfigFinding> {
         let mut findings = Vec::from_iter(self.admits_no_worker(config));
         findings.iter_mut().filter(|_| has_own_worker).for_each(|finding| finding.severity = Warning);
-        for (level, power) in POWERS {
-            let (Some((how, fix)), knob) = (self.way_for_anyone(level), &self.rules(level).allow.knob) else {
+        for (level, power) in DANGEROUS_LEVELS {
+            let (Some((how, fix)), knob) = (self.access_without_secret(level), &self.rules(level).allow.knob) else {
                 continue;
             };
             let message = format!("Anyone who can reach this host may {power}: {how}.");
@@ -71,14 +71,15 @@ impl SecuritySettings {
                 false => found(Warning, knob, &format!("{knob} lists nobody"), fix),
             };
         }
-        let guests = self.guests(policy);
-        if guests.is_empty() {
+        let remote_identities = self.remote_identities(policy);
+        if remote_identities.is_empty() {
             let fix = "Add IDTOKENS, PASSWORD or SSL, and give the workers the credential.";
             return found(Error, &rules.methods_knob, "the only method is FS, which works on one host alone", fix);
         }
-        let listed = Vec::from_iter(guests.iter().map(Option::as_deref).filter(|user| rules.allow.may_list(*user)));
+        let listed =
+            Vec::from_iter(remote_identities.iter().map(Option::as_deref).filter(|user| rules.allow.may_list(*user)));
         if listed.is_empty() {
-            let names = Vec::from_iter(guests.into_iter().flatten()).join(" or ");
+            let names = Vec::from_iter(remote_identities.into_iter().flatten()).join(" or ");
             let why = format!("with these methods a worker is {names}, whom {} does not list", rules.allow.knob);
             return found(
                 Error,
@@ -95,37 +96,42 @@ impl SecuritySettings {
     }
 
     /// The identities that a peer on another host can have. `None` stands for any.
-    fn guests(&self, policy: &Policy) -> Vec<Option<String>> {
-        let methods = policy.methods.iter().filter(|_| policy.authentication != Need::Never);
-        let of = |method: &Method| match method {
-            Method::Fs => vec![],
-            Method::Password => vec![Some("condor@password".into()), Some(format!("condor_pool@{}", self.uid_domain))],
+    fn remote_identities(&self, policy: &SecurityPolicy) -> Vec<Option<String>> {
+        let methods = policy.methods.iter().filter(|_| policy.authentication != SecRequirement::Never);
+        let of = |method: &AuthMethod| match method {
+            AuthMethod::Fs => vec![],
+            AuthMethod::Password => {
+                vec![Some("condor@password".into()), Some(format!("condor_pool@{}", self.uid_domain))]
+            }
             _ => vec![None],
         };
-        methods.flat_map(of).chain((policy.authentication != Need::Required).then(|| Some(STRANGER.into()))).collect()
+        methods
+            .flat_map(of)
+            .chain((policy.authentication != SecRequirement::Required).then(|| Some(UNAUTHENTICATED_USER.into())))
+            .collect()
     }
 
     /// How a peer with no secret at all gets this level from any address, and the cure.
-    fn way_for_anyone(&self, level: AccessLevel) -> Option<(String, String)> {
+    fn access_without_secret(&self, level: AccessLevel) -> Option<(String, String)> {
         let rules = self.rules(level);
         let policy = self.policy(level).ok()?;
         let list = &rules.allow.knob;
         let methods = &rules.methods_knob;
         let is_in = |user: &str| rules.allow.lists_everywhere(Some(user)) && !rules.deny.lists_everywhere(Some(user));
-        let offers = |method| policy.authentication != Need::Never && policy.methods.contains(&method);
+        let offers = |method| policy.authentication != SecRequirement::Never && policy.methods.contains(&method);
         let is_in_by = |method, name: &str, unmapped: &str| {
             offers(method) && is_in(&self.map.user(method, name, &self.uid_domain).unwrap_or(unmapped.into()))
         };
         let name_them = format!("List identities such as condor@{} in {list}", self.uid_domain);
-        Some(if policy.authentication != Need::Required && is_in(STRANGER) {
+        Some(if policy.authentication != SecRequirement::Required && is_in(UNAUTHENTICATED_USER) {
             let fix = format!("{name_them}, and set SEC_DEFAULT_AUTHENTICATION = REQUIRED.");
             (format!("authentication is not required, and {list} lists every peer"), fix)
-        } else if offers(Method::ClaimToBe) && rules.allow.users_from_anywhere().any(is_in) {
+        } else if offers(AuthMethod::ClaimToBe) && rules.allow.users_from_anywhere().any(is_in) {
             ("CLAIMTOBE believes any name".into(), format!("Take CLAIMTOBE out of {methods}."))
-        } else if is_in_by(Method::Anonymous, "CONDOR_ANONYMOUS_USER", "CONDOR_ANONYMOUS_USER") {
+        } else if is_in_by(AuthMethod::Anonymous, "CONDOR_ANONYMOUS_USER", "CONDOR_ANONYMOUS_USER") {
             (format!("{list} lists ANONYMOUS peers too"), format!("Take ANONYMOUS out of {methods}."))
         } else if !self.tls.requires_certificate
-            && is_in_by(Method::Ssl, "unauthenticated", STRANGER)
+            && is_in_by(AuthMethod::Ssl, "unauthenticated", UNAUTHENTICATED_USER)
             && (self.bootstrap.is_some() || self.tls.server.pairs().iter().any(|(certificate, _)| certificate.exists()))
         {
             (format!("SSL asks a client for no certificate, and {list} lists every peer"), name_them + ".")

@@ -10,25 +10,25 @@ use eyrie_classad::{ArchiveReader, ArchiveWriter};
 use eyrie_wire::{Cipher, SessionKey, Version};
 use openssl::sha::Sha256;
 
-use crate::keyring::Keys;
-use crate::method::Method;
-use crate::peer::{Identity, Proof};
+use crate::keyring::LoadedKeys;
+use crate::method::AuthMethod;
+use crate::peer::{IdentityProof, PeerIdentity};
 use crate::scitoken::is_key_published;
-use crate::session::Session;
-use crate::token::Claims;
+use crate::session::SecuritySession;
+use crate::token::TokenClaims;
 use crate::{AccessLevel, Security, SecurityError, SecuritySettings};
 
 /// Only negotiated sessions: those of the family and of capabilities end with their process.
 #[derive(Clone, Default)]
-pub struct SavedSessions(Vec<Arc<Session>>);
+pub struct SavedSessions(Vec<Arc<SecuritySession>>);
 
 /// How a session was granted.
 #[derive(Clone, Copy)]
-pub(crate) struct Grounds {
+pub(crate) struct SessionOrigin {
     level: AccessLevel,
     made: i64,
     /// A digest of the key, password, map file or CAs by which its user was known.
-    seal: u64,
+    credentials_digest: u64,
     /// It came by a SciToken and was restored, and the issuer has not been asked since.
     awaits_issuer: bool,
 }
@@ -36,7 +36,7 @@ pub(crate) struct Grounds {
 impl Security {
     pub fn save_sessions(&self) -> SavedSessions {
         let now = (self.clock)();
-        SavedSessions(self.incoming.list(|session| session.grounds.is_some() && session.is_live(now)))
+        SavedSessions(self.incoming.list(|session| session.origin.is_some() && session.is_live(now)))
     }
 
     /// Takes those that the present settings would grant. Gives their number, and the others' for each reason.
@@ -51,11 +51,11 @@ impl Security {
         let settings = self.settings();
         let now = (self.clock)();
         let keys = settings.keyring.keys(now);
-        if saved.0.iter().any(|session| session.identity.proof == Proof::Method(Method::Ssl)) {
+        if saved.0.iter().any(|session| session.identity.proof == IdentityProof::Method(AuthMethod::Ssl)) {
             settings.tls.server.read_authorities();
         }
         for session in saved.0 {
-            match settings.review(&session, &keys, now) {
+            match settings.revalidate(&session, &keys, now) {
                 Ok(session) => {
                     self.incoming.remember(session.id.clone(), Arc::new(session));
                     restored += 1;
@@ -67,22 +67,22 @@ impl Security {
     }
 
     /// The live session with this id. The first use of a restored one that came by a SciToken waits for the issuer's keys.
-    pub(crate) async fn find_session(&self, id: &str) -> Result<Option<Arc<Session>>, SecurityError> {
+    pub(crate) async fn find_session(&self, id: &str) -> Result<Option<Arc<SecuritySession>>, SecurityError> {
         let now = (self.clock)();
         let Some(session) = self.incoming.find(id, now) else { return Ok(None) };
-        let unchecked = session.grounds.filter(|grounds| grounds.awaits_issuer);
-        let Some((grounds, token)) = unchecked.zip(session.identity.token.as_ref()) else { return Ok(Some(session)) };
+        let unchecked = session.origin.filter(|origin| origin.awaits_issuer);
+        let Some((origin, token)) = unchecked.zip(session.identity.token.as_ref()) else { return Ok(Some(session)) };
         // An issuer that is away ends only this connection, so the client keeps its session for another try.
         if !Box::pin(is_key_published(token, now)).await.map_err(SecurityError::Authentication)? {
             self.incoming.remove(id);
             return Ok(None);
         }
-        let checked = Arc::new(Session {
+        let checked = Arc::new(SecuritySession {
             id: session.id.clone(),
             identity: session.identity.clone(),
             keys: session.keys.clone(),
             last_used: now.into(),
-            grounds: Some(Grounds { awaits_issuer: false, ..grounds }),
+            origin: Some(SessionOrigin { awaits_issuer: false, ..origin }),
             ..*session
         });
         self.incoming.remember(checked.id.clone(), checked.clone());
@@ -91,47 +91,54 @@ impl Security {
 }
 
 impl SecuritySettings {
-    pub(crate) fn grounds(&self, session: &Session, level: AccessLevel, now: i64) -> Option<Grounds> {
-        Some(Grounds { level, made: now, seal: self.seal(session, &self.keyring.keys(now))?, awaits_issuer: false })
+    pub(crate) fn origin_of(&self, session: &SecuritySession, level: AccessLevel, now: i64) -> Option<SessionOrigin> {
+        Some(SessionOrigin {
+            level,
+            made: now,
+            credentials_digest: self.credentials_digest(session, &self.keyring.keys(now))?,
+            awaits_issuer: false,
+        })
     }
 
     /// `None` if the secret is gone.
-    fn seal(&self, session: &Session, keys: &Keys) -> Option<u64> {
-        let Identity { proof, token, .. } = &*session.identity;
+    fn credentials_digest(&self, session: &SecuritySession, keys: &LoadedKeys) -> Option<u64> {
+        let PeerIdentity { proof, token, .. } = &*session.identity;
         let mut digest = Sha256::new();
         digest.update(session.id.as_bytes());
         match proof {
-            Proof::None | Proof::Match | Proof::Family => {}
-            Proof::Method(Method::Password) => digest.update(keys.password.as_ref().ok()?),
-            Proof::Method(Method::Token) => digest.update(keys.signing.get(&token.as_ref()?.key)?.as_ref().ok()?),
-            // Its holder may have no new token, so only a change to its own line counts.
-            Proof::Method(Method::SciToken) => {
-                let name = token.as_ref().map(|token| format!("{},{}", token.text("iss"), token.text("sub")))?;
-                digest.update(self.map.user(Method::SciToken, &name, &self.uid_domain)?.as_bytes());
+            IdentityProof::None | IdentityProof::Match | IdentityProof::Family => {}
+            IdentityProof::Method(AuthMethod::Password) => digest.update(keys.password.as_ref().ok()?),
+            IdentityProof::Method(AuthMethod::Token) => {
+                digest.update(keys.signing.get(&token.as_ref()?.key)?.as_ref().ok()?)
             }
-            Proof::Method(_) => {
+            // Its holder may have no new token, so only a change to its own line counts.
+            IdentityProof::Method(AuthMethod::SciToken) => {
+                let name = token.as_ref().map(|token| format!("{},{}", token.text("iss"), token.text("sub")))?;
+                digest.update(self.map.user(AuthMethod::SciToken, &name, &self.uid_domain)?.as_bytes());
+            }
+            IdentityProof::Method(_) => {
                 digest.update(&self.map.digest);
                 digest.update(self.uid_domain.as_bytes());
             }
         }
         // The certificate is not kept, so any change to the CAs counts.
-        if *proof == Proof::Method(Method::Ssl) {
+        if *proof == IdentityProof::Method(AuthMethod::Ssl) {
             digest.update(&self.tls.server.authorities()?);
         }
         digest.finish().first_chunk().copied().map(u64::from_le_bytes)
     }
 
-    fn review(&self, old: &Session, keys: &Keys, now: i64) -> Result<Session, &'static str> {
+    fn revalidate(&self, old: &SecuritySession, keys: &LoadedKeys, now: i64) -> Result<SecuritySession, &'static str> {
         const WEAK: &str = "weaker than SEC_* now requires";
-        let grounds = old.grounds.ok_or(WEAK)?;
-        let policy = self.policy(grounds.level).map_err(|_| WEAK)?;
+        let origin = old.origin.ok_or(WEAK)?;
+        let policy = self.policy(origin.level).map_err(|_| WEAK)?;
         let is_allowed = |key: &&SessionKey| policy.ciphers.contains(&key.cipher());
-        let leases = [old.lease, if policy.lease == 0 { 0 } else { policy.lease.saturating_add(self.slop) }];
-        let session = Session {
+        let leases = [old.lease, if policy.lease == 0 { 0 } else { policy.lease.saturating_add(self.duration_slop) }];
+        let session = SecuritySession {
             id: old.id.clone(),
             identity: old.identity.clone(),
             keys: old.keys.iter().filter(is_allowed).cloned().collect(),
-            expires: old.expires.min(grounds.made.saturating_add(policy.duration).saturating_add(self.slop)),
+            expires: old.expires.min(origin.made.saturating_add(policy.duration).saturating_add(self.duration_slop)),
             lease: leases.into_iter().filter(|lease| *lease != 0).min().unwrap_or(0),
             last_used: old.last_used.load(Relaxed).clamp(0, now.max(0)).into(),
             ..*old
@@ -140,16 +147,16 @@ impl SecuritySettings {
         if !session.is_live(now) {
             Err("expired")
         } else if !old.keys.iter().take(1).all(|key| is_allowed(&key))
-            || grounds.level != AccessLevel::Allow && self.suffices(&peer, grounds.level).is_err()
+            || origin.level != AccessLevel::Allow && self.check_policy(&peer, origin.level).is_err()
         {
             Err(WEAK)
         } else if self.tokens.revokes(&session.identity, now) {
             Err("revoked by SEC_TOKEN_REVOCATION_EXPR")
-        } else if self.tokens.disowns(&session.identity) {
+        } else if self.tokens.issuer_is_untrusted(&session.identity) {
             Err("from an issuer that has left TRUST_DOMAIN")
         } else if self.is_for_another_audience(&session.identity) {
             Err("for an audience that has left SCITOKENS_SERVER_AUDIENCE")
-        } else if self.seal(&session, keys) != Some(grounds.seal) {
+        } else if self.credentials_digest(&session, keys) != Some(origin.credentials_digest) {
             Err("made with another signing key, pool password, map file or set of CAs")
         } else {
             Ok(session)
@@ -159,9 +166,9 @@ impl SecuritySettings {
 
 impl SavedSessions {
     pub fn write<'a>(&'a self, out: &mut ArchiveWriter<'a>) {
-        for (session, grounds) in self.0.iter().filter_map(|session| Some((session, session.grounds?))) {
-            let Identity { user, proof, token, .. } = &*session.identity;
-            let method = if let Proof::Method(method) = proof { method.name() } else { "" };
+        for (session, origin) in self.0.iter().filter_map(|session| Some((session, session.origin?))) {
+            let PeerIdentity { user, proof, token, .. } = &*session.identity;
+            let method = if let IdentityProof::Method(method) = proof { method.name() } else { "" };
             out.flag(true).text(&session.id).text(user).text(method).flag(token.is_some());
             token.iter().for_each(|claims| claims.write(out));
             let Version(major, minor, patch) = session.version;
@@ -169,7 +176,7 @@ impl SavedSessions {
             session.keys.iter().for_each(|key| _ = out.text(key.cipher().name()).bytes(key.expose()));
             out.flag(session.encrypt).flag(session.sign);
             out.int(session.expires).int(session.lease).int(session.last_used.load(Relaxed));
-            out.text(grounds.level.name()).int(grounds.made).number(grounds.seal);
+            out.text(origin.level.name()).int(origin.made).number(origin.credentials_digest);
         }
         out.flag(false);
     }
@@ -190,24 +197,24 @@ impl Hash for SavedSessions {
     }
 }
 
-fn read_session(input: &mut ArchiveReader) -> io::Result<Session> {
+fn read_session(input: &mut ArchiveReader) -> io::Result<SecuritySession> {
     let unknown = || ArchiveReader::damaged("a session with an unknown method, cipher or level");
     let id = input.text()?.into();
     let user = input.text()?.to_owned();
     let proof = match input.text()? {
-        "" => Proof::None,
-        method => Proof::Method(Method::parse(method).ok_or_else(unknown)?),
+        "" => IdentityProof::None,
+        method => IdentityProof::Method(AuthMethod::parse(method).ok_or_else(unknown)?),
     };
-    let token = input.flag()?.then(|| Claims::read(input)).transpose()?;
+    let token = input.flag()?.then(|| TokenClaims::read(input)).transpose()?;
     let mut part = || input.at_most(u16::MAX.into()).map(|part| part as u16);
     let version = Version(part()?, part()?, part()?);
     let mut keys = Vec::new();
     for _ in 0..input.at_most(3)? {
         keys.push(SessionKey::new(Cipher::parse(input.text()?).ok_or_else(unknown)?, input.bytes()?));
     }
-    Ok(Session {
+    Ok(SecuritySession {
         id,
-        identity: Arc::new(Identity { token, ..Identity::new(user, proof) }),
+        identity: Arc::new(PeerIdentity { token, ..PeerIdentity::new(user, proof) }),
         version,
         keys,
         encrypt: input.flag()?,
@@ -215,11 +222,11 @@ fn read_session(input: &mut ArchiveReader) -> io::Result<Session> {
         expires: input.int()?,
         lease: input.int()?,
         last_used: input.int()?.into(),
-        grounds: Some(Grounds {
+        origin: Some(SessionOrigin {
             level: AccessLevel::parse(input.text()?).ok_or_else(unknown)?,
             made: input.int()?,
-            seal: input.number()?,
-            awaits_issuer: proof == Proof::Method(Method::SciToken),
+            credentials_digest: input.number()?,
+            awaits_issuer: proof == IdentityProof::Method(AuthMethod::SciToken),
         }),
     })
 }

@@ -6,25 +6,25 @@ mod key;
 
 use serde_json::Value as Json;
 
-use crate::level::Levels;
-use crate::method::Method;
-use crate::peer::{Identity, Proof};
-use crate::token::{Claims, decode};
+use crate::level::AccessLevelSet;
+use crate::method::AuthMethod;
+use crate::peer::{IdentityProof, PeerIdentity};
+use crate::token::{TokenClaims, decode_base64url};
 use crate::{AccessLevel, SecuritySettings};
 
 const MAX_TOKEN: usize = 32 << 10;
 const ANY_AUDIENCE: [&str; 2] = ["ANY", "https://wlcg.cern.ch/jwt/v1/any"];
 
 /// A token whose claims are acceptable, and whose signature is still to be checked.
-struct Unverified<'a> {
-    claims: Claims,
+struct UnverifiedSciToken<'a> {
+    claims: TokenClaims,
     user: String,
     signed: &'a str,
     signature: Vec<u8>,
 }
 
 impl SecuritySettings {
-    pub(crate) async fn scitoken_holder(&self, token: &str, now: i64) -> Result<Identity, String> {
+    pub(crate) async fn scitoken_holder(&self, token: &str, now: i64) -> Result<PeerIdentity, String> {
         // First, so that a stranger cannot make this host call an issuer that the map file does not name.
         let token = self.read_scitoken(token, now)?;
         let issuer = token.claims.text("iss");
@@ -35,20 +35,20 @@ impl SecuritySettings {
     }
 
     /// Whether it came by a SciToken that these settings would refuse for its audience.
-    pub(crate) fn is_for_another_audience(&self, identity: &Identity) -> bool {
-        let is_ours = |claims: &Claims| claims.text("aud").split(',').any(|name| self.is_our_audience(name));
-        identity.proof == Proof::Method(Method::SciToken) && !identity.token.as_ref().is_some_and(is_ours)
+    pub(crate) fn is_for_another_audience(&self, identity: &PeerIdentity) -> bool {
+        let is_ours = |claims: &TokenClaims| claims.text("aud").split(',').any(|name| self.is_our_audience(name));
+        identity.proof == IdentityProof::Method(AuthMethod::SciToken) && !identity.token.as_ref().is_some_and(is_ours)
     }
 
     fn is_our_audience(&self, name: &str) -> bool {
         ANY_AUDIENCE.contains(&name) || self.audiences.iter().any(|ours| ours == name)
     }
 
-    fn read_scitoken<'a>(&self, token: &'a str, now: i64) -> Result<Unverified<'a>, String> {
+    fn read_scitoken<'a>(&self, token: &'a str, now: i64) -> Result<UnverifiedSciToken<'a>, String> {
         let malformed = || "the token is not a JSON web token with kid, iss, sub and exp".to_string();
         let (signed, signature) = token.rsplit_once('.').filter(|_| token.len() <= MAX_TOKEN).ok_or_else(malformed)?;
-        let (mut claims, payload) = Claims::parse_with_payload(signed).ok_or_else(malformed)?;
-        let (signature, _) = decode(signature).zip(claims.expires()).ok_or_else(malformed)?;
+        let (mut claims, payload) = TokenClaims::parse_with_payload(signed).ok_or_else(malformed)?;
+        let (signature, _) = decode_base64url(signature).zip(claims.expires()).ok_or_else(malformed)?;
         claims.is_current(now).map_err(|why| why.to_string())?;
 
         let issuer = claims.text("iss");
@@ -57,7 +57,7 @@ impl SecuritySettings {
             return Err(format!("the token's issuer, {issuer:?}, is not a plain https URL"));
         }
         let name = format!("{issuer},{}", claims.text("sub"));
-        let user = self.map.user(Method::SciToken, &name, &self.uid_domain);
+        let user = self.map.user(AuthMethod::SciToken, &name, &self.uid_domain);
         let user = user.ok_or_else(|| format!("no SCITOKENS line in CERTIFICATE_MAPFILE matches {name:?}"))?;
         if user.starts_with("PLUGIN:") {
             return Err(format!("CERTIFICATE_MAPFILE leaves {name:?} to a plugin, which Eyrie cannot run"));
@@ -69,34 +69,34 @@ impl SecuritySettings {
         }
         claims.set_audiences(&ours);
         claims.scopes = Some(scopes(&claims.text("scope")));
-        Ok(Unverified { claims, user, signed, signature })
+        Ok(UnverifiedSciToken { claims, user, signed, signature })
     }
 }
 
 /// Whether the issuer still lists the key that signed the token. An error if it cannot be asked.
-pub(crate) async fn is_key_published(token: &Claims, now: i64) -> Result<bool, String> {
+pub(crate) async fn is_key_published(token: &TokenClaims, now: i64) -> Result<bool, String> {
     Ok(issuers::keys(&token.text("iss"), &token.key, now).await?.is_some())
 }
 
-impl Unverified<'_> {
-    fn verify(self, keys: &[key::PublicKey]) -> Result<Identity, String> {
+impl UnverifiedSciToken<'_> {
+    fn verify(self, keys: &[key::PublishedKey]) -> Result<PeerIdentity, String> {
         let Self { claims, user, signed, signature } = self;
         let mut named = keys.iter().filter(|key| key.id == claims.key);
         if !named.any(|key| key.verifies(&claims.algorithm, signed.as_bytes(), &signature)) {
             return Err(format!("the token is not signed, by RS256 or ES256, with its issuer's key {:?}", claims.key));
         }
-        Ok(Identity { token: Some(claims), ..Identity::new(user, Proof::Method(Method::SciToken)) })
+        Ok(PeerIdentity { token: Some(claims), ..PeerIdentity::new(user, IdentityProof::Method(AuthMethod::SciToken)) })
     }
 }
 
 /// Unlike an IDTOKEN, one without scopes may do nothing.
-fn scopes(list: &str) -> Levels {
+fn scopes(list: &str) -> AccessLevelSet {
     let has = |wanted: &str| list.split(' ').any(|scope| scope == wanted);
     let read = has("compute.read").then_some(AccessLevel::Read);
     let write =
         ["compute.create", "compute.modify", "compute.cancel"].into_iter().all(has).then_some(AccessLevel::Write);
     let named = list.split(' ').filter_map(|scope| AccessLevel::parse(scope.strip_prefix("condor:/")?));
-    Levels::of(named.chain(read).chain(write))
+    AccessLevelSet::of(named.chain(read).chain(write))
 }
 
 #[cfg(test)]
@@ -119,7 +119,7 @@ mod tests {
         let rsa = openssl::rsa::Rsa::generate(2048).unwrap();
         let n = BASE64.encode(rsa.n().to_vec());
         let e = BASE64.encode(rsa.e().to_vec());
-        let keys = [key::PublicKey::parse(&json!({"kty": "RSA", "kid": "one", "n": n, "e": e})).unwrap()];
+        let keys = [key::PublishedKey::parse(&json!({"kty": "RSA", "kid": "one", "n": n, "e": e})).unwrap()];
         let private = PKey::from_rsa(rsa).unwrap();
 
         let present = |name: &str, value: Json| {

@@ -8,12 +8,12 @@ use eyrie_classad::Ad;
 use eyrie_wire::{Address, Command, Datagram, Message, SessionKey, Stream, Version, WireError, handshake_version};
 
 use crate::crypto::{KeyExchange, nonce, random_hex};
-use crate::lane::Lane;
-use crate::level::Levels;
-use crate::method::{Attempt, Method};
-use crate::peer::{Identity, digest};
-use crate::policy::{Need, Terms, ciphers_in, is_yes, methods_in, plain_ad};
-use crate::session::Session;
+use crate::handshake_limiter::HandshakeLimiter;
+use crate::level::AccessLevelSet;
+use crate::method::{AuthMethod, Authenticator};
+use crate::peer::{PeerIdentity, address_digest};
+use crate::policy::{NegotiatedPolicy, SecRequirement, ciphers_in, is_yes, methods_in, read_security_ad};
+use crate::session::SecuritySession;
 use crate::{AccessLevel, Peer, Security, SecurityError, SecuritySettings};
 
 const UDP_SECONDS: i64 = 60;
@@ -40,7 +40,7 @@ pub struct LocalEndpoint<'a> {
 }
 
 /// What these may do depends on who sends them, so they demand authentication whatever the policy.
-const PERSONAL: [Command; 7] = [
+const AUTHENTICATED_COMMANDS: [Command; 7] = [
     Command::DC_LIST_TOKEN_REQUEST,
     Command::DC_APPROVE_TOKEN_REQUEST,
     Command::QMGMT_WRITE_CMD,
@@ -66,14 +66,14 @@ impl Security {
         stream: &mut Stream,
         (command, mut first): (Command, Message),
         from: SocketAddr,
-        us: &LocalEndpoint<'_>,
+        local: &LocalEndpoint<'_>,
         commands: &impl CommandTable,
     ) -> Result<Option<AuthorizedCommand>, SecurityError> {
         if command != Command::DC_AUTHENTICATE {
-            let peer = Peer { is_relayed: us.is_relayed, ..Peer::stranger(from) };
+            let peer = Peer { is_relayed: local.is_relayed, ..Peer::unauthenticated(from) };
             return self.admit(command, peer, Some(first), commands).await.map(Some);
         }
-        let request = plain_ad(&mut first)?;
+        let request = read_security_ad(&mut first)?;
         drop(first);
         let command = command_in(&request, "Command")?;
         let is_inquiry = [Command::DC_AUTHENTICATE, Command::DC_SEC_QUERY].contains(&command);
@@ -81,12 +81,12 @@ impl Security {
         let levels = commands.levels(wanted).ok_or(SecurityError::UnknownCommand(wanted))?;
 
         let peer = if is_yes(&request, "UseSession") {
-            Peer { is_relayed: us.is_relayed, ..self.resume(stream, &request, from).await? }
+            Peer { is_relayed: local.is_relayed, ..self.resume(stream, &request, from).await? }
         } else {
             let timeout = self.settings().rules(levels[0]).timeout;
-            let negotiation = pin!(self.negotiate(stream, &request, (wanted, levels), from, us, commands));
+            let negotiation = pin!(self.negotiate(stream, &request, (wanted, levels), from, local, commands));
             // One that began any later could hardly finish, and would only waste the CPU.
-            let in_turns = Lane::for_levels(levels).run(timeout / 4 * 3, negotiation);
+            let in_turns = HandshakeLimiter::for_levels(levels).run(timeout / 4 * 3, negotiation);
             let ended = match tokio::time::timeout(timeout, in_turns).await {
                 Ok(ended) => ended.unwrap_or(Err(SecurityError::NoTurn)),
                 Err(_) => Err(WireError::TimedOut(timeout.as_secs()).into()),
@@ -120,9 +120,9 @@ impl Security {
         let mut message = datagram.open(keyed.as_ref().and_then(|session| session.udp_key(cipher)))?;
         let command = message.command()?;
         if command != Command::DC_AUTHENTICATE {
-            return self.admit(command, Peer::stranger(from), Some(message), commands).await;
+            return self.admit(command, Peer::unauthenticated(from), Some(message), commands).await;
         }
-        let request = plain_ad(&mut message)?;
+        let request = read_security_ad(&mut message)?;
         let session = self.find_session(&request.string("Sid").unwrap_or_default()).await?;
         let session = session.ok_or(SecurityError::UnknownSession)?;
         // Session ids travel in the clear, so only the session's key shows that this is its owner.
@@ -167,7 +167,7 @@ impl Security {
         let mut peer = session.peer(from, protection.as_ref());
         peer.version = peer.version.max(version_in(request));
         peer.listens_at =
-            request.string("ServerCommandSock").and_then(|text| Some(digest(&Address::parse(&text).ok()?)));
+            request.string("ServerCommandSock").and_then(|text| Some(address_digest(&Address::parse(&text).ok()?)));
         protection.into_iter().try_for_each(|protection| stream.protect(protection))?;
         Ok(peer)
     }
@@ -178,25 +178,27 @@ impl Security {
         request: &Ad,
         (command, levels): (Command, &[AccessLevel]),
         from: SocketAddr,
-        us: &LocalEndpoint<'_>,
+        local: &LocalEndpoint<'_>,
         commands: &impl CommandTable,
     ) -> Result<Peer, SecurityError> {
         let settings = self.settings();
         let now = (self.clock)();
-        let terms = settings.terms(request, command, levels[0], now).await?;
+        let negotiated = settings.negotiate_policy(request, command, levels[0], now).await?;
         let mut decision = Ad::builder();
-        terms.write(&mut decision);
+        negotiated.write(&mut decision);
         let key_names = settings.keyring.fresh_keys(now).await.names().collect::<Vec<_>>().join(",");
         decision.set("Enact", "YES").set("NegotiatedSession", true);
         decision.set("RemoteVersion", handshake_version(&settings.subsystem));
         decision.set("TrustDomain", settings.tokens.issuer()).set("IssuerKeys", key_names);
 
         // Clients before 23.10 expect a key only along with authentication.
-        let wants_key =
-            terms.authenticate || terms.encrypt || terms.sign || request.attribute("AuthenticationNew").is_some();
-        let exchange = match (request.string("ECDHPublicKey"), terms.ciphers.first()) {
+        let wants_key = negotiated.authenticate
+            || negotiated.encrypt
+            || negotiated.sign
+            || request.attribute("AuthenticationNew").is_some();
+        let exchange = match (request.string("ECDHPublicKey"), negotiated.ciphers.first()) {
             (Some(theirs), Some(&cipher)) if wants_key => Some((KeyExchange::new()?, theirs, cipher)),
-            _ if terms.encrypt || terms.sign => {
+            _ if negotiated.encrypt || negotiated.sign => {
                 return Err(SecurityError::Policy("the client predates ECDH; upgrade it to HTCondor 10".into()));
             }
             _ => None,
@@ -206,33 +208,44 @@ impl Security {
         }
         stream.send(stream.message().ad(&decision.build())).await?;
 
-        let attempt = Attempt { settings: &settings, peer_version: version_in(request), now };
-        let identity = match terms.authenticate {
-            true => attempt.serve(stream, &terms, us).await.map_err(|why| settings.explain(why, &terms, levels[0]))?,
-            false => Identity::unknown(),
+        let authenticator = Authenticator { settings: &settings, peer_version: version_in(request), now };
+        let identity = match negotiated.authenticate {
+            true => authenticator
+                .serve(stream, &negotiated, local)
+                .await
+                .map_err(|why| settings.explain(why, &negotiated, levels[0]))?,
+            false => PeerIdentity::unauthenticated(),
         };
-        let identity = Identity { is_startd: request.string("Subsystem").as_deref() == Some("STARTD"), ..identity };
+        let identity = PeerIdentity { is_startd: request.string("Subsystem").as_deref() == Some("STARTD"), ..identity };
         let key = exchange
             .map(|(ours, theirs, cipher)| ours.finish(&theirs).map(|key| SessionKey::new(cipher, &key)))
             .transpose()?;
-        let session = Session::agreed(&terms, key, settings.udp_cipher, identity, attempt.peer_version);
-        let session = session.lasting(format!("eyrie:{}", random_hex::<16>()?), &terms, now, settings.slop);
-        let session = Session { grounds: settings.grounds(&session, levels[0], now), ..session };
+        let session =
+            SecuritySession::negotiated(&negotiated, key, settings.udp_cipher, identity, authenticator.peer_version);
+        let session = session.with_id_and_lifetime(
+            format!("eyrie:{}", random_hex::<16>()?),
+            &negotiated,
+            now,
+            settings.duration_slop,
+        );
+        let session = SecuritySession { origin: settings.origin_of(&session, levels[0], now), ..session };
         let protection = session.protection(session.keys.first());
-        let peer = Peer { is_relayed: us.is_relayed, ..session.peer(from, protection.as_ref()) };
+        let peer = Peer { is_relayed: local.is_relayed, ..session.peer(from, protection.as_ref()) };
         protection.into_iter().try_for_each(|protection| stream.protect(protection))?;
 
         // The client will reuse the session for each of these, so none may demand more than it has.
         // A command that is open to all shows nothing about the others, which a better login might be allowed.
-        let covered = Levels::of(Some(levels[0]).filter(|_| !levels.contains(&AccessLevel::Allow)));
+        let covered = AccessLevelSet::of(Some(levels[0]).filter(|_| !levels.contains(&AccessLevel::Allow)));
         let valid = valid_commands(commands, |command, others| {
-            let is_covered = |&other: &AccessLevel| covered.contains(other) && settings.suffices(&peer, other).is_ok();
-            (terms.authenticate || !PERSONAL.contains(&command)) && (others == levels || others.iter().any(is_covered))
+            let is_covered =
+                |&other: &AccessLevel| covered.contains(other) && settings.check_policy(&peer, other).is_ok();
+            (negotiated.authenticate || !AUTHENTICATED_COMMANDS.contains(&command))
+                && (others == levels || others.iter().any(is_covered))
         });
         let verdict = self.authorize(&peer, levels).await;
         let mut reply = Ad::builder();
         reply.set("ReturnCode", if verdict.is_ok() { "AUTHORIZED" } else { "DENIED" }).set("Sid", session.id.as_str());
-        reply.set("User", peer.user()).set("ValidCommands", valid).set("TriedAuthentication", terms.authenticate);
+        reply.set("User", peer.user()).set("ValidCommands", valid).set("TriedAuthentication", negotiated.authenticate);
         if verdict.is_ok() {
             self.incoming.remember(session.id.clone(), Arc::new(session));
         }
@@ -243,10 +256,10 @@ impl Security {
 
 impl SecuritySettings {
     /// A stock client that has no token leaves the method out, and then fails at one that was never meant for it.
-    fn explain(&self, error: SecurityError, terms: &Terms, level: AccessLevel) -> SecurityError {
-        let takes_tokens = self.policy(level).is_ok_and(|policy| policy.methods.contains(&Method::Token));
+    fn explain(&self, error: SecurityError, negotiated: &NegotiatedPolicy, level: AccessLevel) -> SecurityError {
+        let takes_tokens = self.policy(level).is_ok_and(|policy| policy.methods.contains(&AuthMethod::Token));
         match error {
-            SecurityError::Authentication(why) if takes_tokens && !terms.methods.contains(&Method::Token) => {
+            SecurityError::Authentication(why) if takes_tokens && !negotiated.methods.contains(&AuthMethod::Token) => {
                 let hint = "IDTOKENS: the client has no token, or only expired ones, or does not list the method";
                 SecurityError::Authentication(format!("{why}. {hint}"))
             }
@@ -254,22 +267,22 @@ impl SecuritySettings {
         }
     }
 
-    async fn terms(
+    async fn negotiate_policy(
         &self,
         request: &Ad,
         command: Command,
         level: AccessLevel,
         now: i64,
-    ) -> Result<Terms, SecurityError> {
+    ) -> Result<NegotiatedPolicy, SecurityError> {
         let mut policy = self.policy(level).map_err(|why| SecurityError::Denied { command, why })?.clone();
-        if PERSONAL.contains(&command) {
-            policy.authentication = Need::Required;
+        if AUTHENTICATED_COMMANDS.contains(&command) {
+            policy.authentication = SecRequirement::Required;
         }
         let offered = methods_in(request, "AuthMethods");
         let may_use_tls = policy.methods.iter().any(|method| method.uses_tls() && offered.contains(method));
         let no_tls = if may_use_tls { self.tls.server.context(now).await.err() } else { None };
         policy.methods.retain(|method| no_tls.is_none() || !method.uses_tls());
-        let mut terms = policy.decide(request).map_err(|error| match (error, no_tls) {
+        let mut negotiated = policy.decide(request).map_err(|error| match (error, no_tls) {
             (SecurityError::Authentication(why), Some(cause)) => {
                 SecurityError::Authentication(format!("{why}. SSL is not offered, since {cause}"))
             }
@@ -278,9 +291,10 @@ impl SecuritySettings {
         // A session made for no command is for UDP, whose sender never learns that a restart has ended it.
         if request.int("Command") == Some(Command::DC_AUTHENTICATE.0) {
             let is_collector = request.string("Subsystem").as_deref() == Some("COLLECTOR");
-            terms.duration = terms.duration.min(if is_collector { FORWARDER_UDP_SECONDS } else { UDP_SECONDS });
+            negotiated.duration =
+                negotiated.duration.min(if is_collector { FORWARDER_UDP_SECONDS } else { UDP_SECONDS });
         }
-        Ok(terms)
+        Ok(negotiated)
     }
 }
 

@@ -9,17 +9,17 @@ use eyrie_wire::{Cipher, Protection, SessionKey, Version};
 use parking_lot::Mutex;
 use tracing::warn;
 
-use crate::method::Method;
-use crate::peer::{Identity, Proof};
-use crate::policy::Terms;
-use crate::saved::Grounds;
+use crate::method::AuthMethod;
+use crate::peer::{IdentityProof, PeerIdentity};
+use crate::policy::NegotiatedPolicy;
+use crate::saved::SessionOrigin;
 use crate::{Peer, SecurityError};
 
-const LIMITS: Limits = Limits { negotiated: 2_000_000, anonymous: 200_000, claims: 2_000_000 };
+const LIMITS: SessionLimits = SessionLimits { negotiated: 2_000_000, anonymous: 200_000, claims: 2_000_000 };
 
 /// How many sessions of each class a table holds. No class takes room from another.
 #[derive(Clone, Copy)]
-struct Limits {
+struct SessionLimits {
     /// Those of named users. Each user gets at most half of the room that the others leave.
     negotiated: usize,
     /// Anyone can make these, under any number of names.
@@ -28,9 +28,9 @@ struct Limits {
     claims: usize,
 }
 
-pub(crate) struct Session {
+pub(crate) struct SecuritySession {
     pub(crate) id: String,
-    pub(crate) identity: Arc<Identity>,
+    pub(crate) identity: Arc<PeerIdentity>,
     pub(crate) version: Version,
     /// One for each cipher that the session may use; the first is for TCP.
     pub(crate) keys: Vec<SessionKey>,
@@ -41,37 +41,49 @@ pub(crate) struct Session {
     pub(crate) lease: i64,
     pub(crate) last_used: AtomicI64,
     /// `None` for one that must not outlive its daemon.
-    pub(crate) grounds: Option<Grounds>,
+    pub(crate) origin: Option<SessionOrigin>,
 }
 
-impl Session {
+impl SecuritySession {
     /// A negotiated session, which as yet has no id and lasts no time.
-    pub(crate) fn agreed(
-        terms: &Terms,
+    pub(crate) fn negotiated(
+        negotiated: &NegotiatedPolicy,
         key: Option<SessionKey>,
         udp: Cipher,
-        identity: Identity,
+        identity: PeerIdentity,
         version: Version,
     ) -> Self {
-        let for_udp = key.as_ref().filter(|key| key.cipher() == Cipher::Aes && terms.ciphers.contains(&udp));
+        let for_udp = key.as_ref().filter(|key| key.cipher() == Cipher::Aes && negotiated.ciphers.contains(&udp));
         let for_udp = for_udp.map(|key| key.for_cipher(udp));
         Self {
             id: String::new(),
             identity: Arc::new(identity),
             version,
             keys: key.into_iter().chain(for_udp).collect(),
-            encrypt: terms.encrypt,
-            sign: terms.sign,
+            encrypt: negotiated.encrypt,
+            sign: negotiated.sign,
             expires: 0,
             lease: 0,
             last_used: AtomicI64::new(0),
-            grounds: None,
+            origin: None,
         }
     }
 
-    pub(crate) fn lasting(self, id: String, terms: &Terms, now: i64, slop: i64) -> Self {
-        let lease = if terms.lease == 0 { 0 } else { terms.lease.saturating_add(slop) };
-        Self { id, expires: (now + terms.duration).saturating_add(slop), lease, last_used: now.into(), ..self }
+    pub(crate) fn with_id_and_lifetime(
+        self,
+        id: String,
+        negotiated: &NegotiatedPolicy,
+        now: i64,
+        duration_slop: i64,
+    ) -> Self {
+        let lease = if negotiated.lease == 0 { 0 } else { negotiated.lease.saturating_add(duration_slop) };
+        Self {
+            id,
+            expires: (now + negotiated.duration).saturating_add(duration_slop),
+            lease,
+            last_used: now.into(),
+            ..self
+        }
     }
 
     pub(crate) fn is_live(&self, now: i64) -> bool {
@@ -95,48 +107,48 @@ impl Session {
         Peer { socket, is_relayed: false, identity, version, in_session: true, encrypted, signed, listens_at: None }
     }
 
-    fn class(&self) -> Class<'_> {
+    fn class(&self) -> SessionClass<'_> {
         match self.identity.proof {
-            Proof::Match | Proof::Family => Class::Claim,
-            Proof::Method(Method::ClaimToBe) => Class::Anonymous,
-            _ if self.identity.is_anonymous() => Class::Anonymous,
-            _ => Class::User(&self.identity.user),
+            IdentityProof::Match | IdentityProof::Family => SessionClass::Claim,
+            IdentityProof::Method(AuthMethod::ClaimToBe) => SessionClass::Anonymous,
+            _ if self.identity.is_anonymous() => SessionClass::Anonymous,
+            _ => SessionClass::User(&self.identity.user),
         }
     }
 }
 
-enum Class<'a> {
+enum SessionClass<'a> {
     Claim,
     Anonymous,
     User(&'a str),
 }
 
 #[derive(Default)]
-pub(crate) struct Sessions(Mutex<Table>);
+pub(crate) struct SessionCache(Mutex<SessionTable>);
 
 #[derive(Default)]
-struct Table {
-    sessions: SipHashMap<String, Arc<Session>>,
-    counts: Counts,
+struct SessionTable {
+    sessions: SipHashMap<String, Arc<SecuritySession>>,
+    counts: SessionCounts,
 }
 
 #[derive(Default)]
-struct Counts {
+struct SessionCounts {
     claims: usize,
     anonymous: usize,
     negotiated: usize,
     by_user: SipHashMap<String, usize>,
 }
 
-impl Sessions {
+impl SessionCache {
     /// Renews the session's lease.
-    pub(crate) fn find(&self, key: &str, now: i64) -> Option<Arc<Session>> {
+    pub(crate) fn find(&self, key: &str, now: i64) -> Option<Arc<SecuritySession>> {
         let session = self.0.lock().sessions.get(key).filter(|session| session.is_live(now)).cloned();
         session.inspect(|session| session.last_used.store(now, Relaxed))
     }
 
     /// Keeps a negotiated session if there is room. Without it, its client authenticates again next time.
-    pub(crate) fn remember(&self, key: String, session: Arc<Session>) {
+    pub(crate) fn remember(&self, key: String, session: Arc<SecuritySession>) {
         let is_kept = self.0.lock().insert(key, &session, LIMITS);
         if !is_kept {
             warn!(
@@ -148,7 +160,7 @@ impl Sessions {
     }
 
     /// Keeps a session that is derived from a secret. Its peer has no other way to call, so a failure is an error.
-    pub(crate) fn insert_claim(&self, session: Session) -> Result<(), SecurityError> {
+    pub(crate) fn insert_claim(&self, session: SecuritySession) -> Result<(), SecurityError> {
         let is_kept = self.0.lock().insert(session.id.clone(), &Arc::new(session), LIMITS);
         if is_kept { Ok(()) } else { Err(SecurityError::TooManyClaims(LIMITS.claims)) }
     }
@@ -157,14 +169,14 @@ impl Sessions {
         self.0.lock().remove(key);
     }
 
-    pub(crate) fn retain(&self, keep: impl Fn(&Session) -> bool) {
-        let Table { sessions, counts } = &mut *self.0.lock();
+    pub(crate) fn retain(&self, keep: impl Fn(&SecuritySession) -> bool) {
+        let SessionTable { sessions, counts } = &mut *self.0.lock();
         for (_, session) in sessions.extract_if(|_, session| !keep(session)) {
             counts.subtract(&session);
         }
     }
 
-    pub(crate) fn list(&self, is_wanted: impl Fn(&Session) -> bool) -> Vec<Arc<Session>> {
+    pub(crate) fn list(&self, is_wanted: impl Fn(&SecuritySession) -> bool) -> Vec<Arc<SecuritySession>> {
         self.0.lock().sessions.values().filter(|session| is_wanted(session)).cloned().collect()
     }
 
@@ -173,9 +185,9 @@ impl Sessions {
     }
 }
 
-impl Table {
+impl SessionTable {
     /// False if its class has no room.
-    fn insert(&mut self, key: String, session: &Arc<Session>, limits: Limits) -> bool {
+    fn insert(&mut self, key: String, session: &Arc<SecuritySession>, limits: SessionLimits) -> bool {
         self.remove(&key);
         let has_room = self.counts.has_room(session, limits);
         if has_room {
@@ -192,31 +204,31 @@ impl Table {
     }
 }
 
-impl Counts {
-    fn has_room(&self, session: &Session, limits: Limits) -> bool {
+impl SessionCounts {
+    fn has_room(&self, session: &SecuritySession, limits: SessionLimits) -> bool {
         match session.class() {
-            Class::Claim => self.claims < limits.claims,
-            Class::Anonymous => self.anonymous < limits.anonymous,
-            Class::User(user) => self.by_user.get(user).unwrap_or(&0) + self.negotiated < limits.negotiated,
+            SessionClass::Claim => self.claims < limits.claims,
+            SessionClass::Anonymous => self.anonymous < limits.anonymous,
+            SessionClass::User(user) => self.by_user.get(user).unwrap_or(&0) + self.negotiated < limits.negotiated,
         }
     }
 
-    fn add(&mut self, session: &Session) {
+    fn add(&mut self, session: &SecuritySession) {
         match session.class() {
-            Class::Claim => self.claims += 1,
-            Class::Anonymous => self.anonymous += 1,
-            Class::User(user) => {
+            SessionClass::Claim => self.claims += 1,
+            SessionClass::Anonymous => self.anonymous += 1,
+            SessionClass::User(user) => {
                 self.negotiated += 1;
                 *self.by_user.entry(user.into()).or_default() += 1;
             }
         }
     }
 
-    fn subtract(&mut self, session: &Session) {
+    fn subtract(&mut self, session: &SecuritySession) {
         match session.class() {
-            Class::Claim => self.claims -= 1,
-            Class::Anonymous => self.anonymous -= 1,
-            Class::User(user) => {
+            SessionClass::Claim => self.claims -= 1,
+            SessionClass::Anonymous => self.anonymous -= 1,
+            SessionClass::User(user) => {
                 self.negotiated -= 1;
                 match self.by_user.get_mut(user) {
                     Some(count) if *count > 1 => *count -= 1,
@@ -232,10 +244,10 @@ mod tests {
     use super::*;
 
     /// Offers a hundred sessions of one user, and gives the number that were kept.
-    fn flood(table: &mut Table, user: &str, proof: Proof) -> usize {
-        let session = Arc::new(Session {
+    fn flood(table: &mut SessionTable, user: &str, proof: IdentityProof) -> usize {
+        let session = Arc::new(SecuritySession {
             id: String::new(),
-            identity: Arc::new(Identity::new(user, proof)),
+            identity: Arc::new(PeerIdentity::new(user, proof)),
             version: Version::default(),
             keys: Vec::new(),
             encrypt: false,
@@ -243,22 +255,22 @@ mod tests {
             expires: 0,
             lease: 0,
             last_used: AtomicI64::new(0),
-            grounds: None,
+            origin: None,
         });
-        let limits = Limits { negotiated: 40, anonymous: 5, claims: 30 };
+        let limits = SessionLimits { negotiated: 40, anonymous: 5, claims: 30 };
         (0..100).filter(|number| table.insert(format!("{user}{number}"), &session, limits)).count()
     }
 
     #[test]
     fn no_user_takes_the_room_of_other_users_or_of_claims() {
-        let mut table = Table::default();
-        let by_token = Proof::Method(Method::Token);
+        let mut table = SessionTable::default();
+        let by_token = IdentityProof::Method(AuthMethod::Token);
         assert_eq!(flood(&mut table, "ann@pool", by_token), 20);
-        assert_eq!(flood(&mut table, "unauthenticated@unmapped", Proof::None), 5);
+        assert_eq!(flood(&mut table, "unauthenticated@unmapped", IdentityProof::None), 5);
         assert_eq!(flood(&mut table, "bob@pool", by_token), 10);
-        assert_eq!(flood(&mut table, "execute-side@matchsession", Proof::Match), 30);
+        assert_eq!(flood(&mut table, "execute-side@matchsession", IdentityProof::Match), 30);
 
-        let sessions = Sessions(Mutex::new(table));
+        let sessions = SessionCache(Mutex::new(table));
         sessions.retain(|session| session.identity.user != "ann@pool");
         assert_eq!(flood(&mut sessions.0.lock(), "cy@pool", by_token), 15);
     }

@@ -9,54 +9,54 @@ use eyrie_config::{BadKnob, Config};
 use eyrie_wire::Cipher;
 use nix::unistd::{Uid, User};
 
-use crate::access::List;
-use crate::bootstrap::Bootstrap;
-use crate::issuing::Issuing;
+use crate::access_list::AccessList;
+use crate::bootstrap::CertificateBootstrap;
+use crate::issuing::IssuingSettings;
 use crate::keyring::{Keyring, create_key};
-use crate::map::Map;
-use crate::method::{ClaimToBe, Fs, Method};
-use crate::policy::{Need, Policy};
-use crate::tls::Tls;
-use crate::token::{Claims, TokenRules};
+use crate::map_file::MapFile;
+use crate::method::{AuthMethod, ClaimToBeSettings, FsSettings};
+use crate::policy::{SecRequirement, SecurityPolicy};
+use crate::tls::TlsSettings;
+use crate::token::{TokenClaims, TokenRules};
 use crate::{AccessDenied, AccessLevel};
 
 /// Reading these looks up the host names in `ALLOW_*` and `DENY_*`, so it may block.
 pub struct SecuritySettings {
-    levels: Vec<Rules>,
+    levels: Vec<LevelSettings>,
     pub(crate) subsystem: String,
     pub(crate) uid_domain: String,
     pub(crate) keyring: Arc<Keyring>,
     pub(crate) tokens: TokenRules,
-    pub(crate) issuing: Issuing,
-    pub(crate) fs: Fs,
-    pub(crate) claim_to_be: ClaimToBe,
-    pub(crate) tls: Tls,
+    pub(crate) issuing: IssuingSettings,
+    pub(crate) fs: FsSettings,
+    pub(crate) claim_to_be: ClaimToBeSettings,
+    pub(crate) tls: TlsSettings,
     /// The names by which SciTokens may address this pool.
     pub(crate) audiences: Vec<String>,
-    pub(crate) map: Arc<Map>,
+    pub(crate) map: Arc<MapFile>,
     /// What AES sessions use over UDP.
     pub(crate) udp_cipher: Cipher,
     /// How much longer than its client a server keeps a session.
-    pub(crate) slop: i64,
+    pub(crate) duration_slop: i64,
     pub(crate) remote_administration: bool,
-    pub(crate) bootstrap: Option<Bootstrap>,
+    pub(crate) bootstrap: Option<CertificateBootstrap>,
     warnings: Vec<String>,
 }
 
-pub(crate) struct Rules {
+pub(crate) struct LevelSettings {
     /// A level whose settings contradict each other refuses everyone; the others carry on.
-    policy: Result<Policy, String>,
+    policy: Result<SecurityPolicy, String>,
     /// The knob that lists its methods.
     pub(crate) methods_knob: String,
-    pub(crate) allow: List,
-    pub(crate) deny: List,
+    pub(crate) allow: AccessList,
+    pub(crate) deny: AccessList,
     pub(crate) timeout: Duration,
 }
 
 impl SecuritySettings {
     pub fn read(config: &Config) -> Result<Self, BadKnob> {
         let flag = |name, default| config.optional(name).map(|set| set.unwrap_or(default));
-        let mut reader = Reader {
+        let mut reader = LevelKnobReader {
             config,
             legacy: flag("LEGACY_ALLOW_SEMANTICS", false)?,
             fips: flag("FIPS", false)?,
@@ -72,25 +72,25 @@ impl SecuritySettings {
             uid_domain: config.text("UID_DOMAIN")?,
             keyring: Keyring::read(config)?,
             tokens: TokenRules::read(config)?,
-            issuing: Issuing::read(config)?,
-            fs: Fs {
+            issuing: IssuingSettings::read(config)?,
+            fs: FsSettings {
                 folder: config.optional("FS_LOCAL_DIR")?.unwrap_or_else(|| PathBuf::from("/tmp")),
                 root_is: if flag("FS_ROOT_TO_CONDOR", true)? { condor_user(config)? } else { None },
                 must_bind: config
                     .optional("SEC_FS_ENFORCE_CHANNEL_BINDING")?
                     .filter(|_| config.is_set("SEC_FS_ENFORCE_CHANNEL_BINDING")),
             },
-            claim_to_be: ClaimToBe {
+            claim_to_be: ClaimToBeSettings {
                 user: config.get("SEC_CLAIMTOBE_USER")?,
                 with_domain: config.boolean("SEC_CLAIMTOBE_INCLUDE_DOMAIN")?,
             },
-            tls: Tls::read(config)?,
+            tls: TlsSettings::read(config)?,
             audiences: config.list("SCITOKENS_SERVER_AUDIENCE")?,
-            map: Map::read(config)?,
+            map: MapFile::read(config)?,
             udp_cipher: if reader.fips { Cipher::TripleDes } else { Cipher::Blowfish },
-            slop: config.integer("SEC_SESSION_DURATION_SLOP")?,
+            duration_slop: config.integer("SEC_SESSION_DURATION_SLOP")?,
             remote_administration: config.boolean("SEC_ENABLE_REMOTE_ADMINISTRATION")?,
-            bootstrap: Bootstrap::read(config)?,
+            bootstrap: CertificateBootstrap::read(config)?,
             warnings: reader.warnings,
         })
     }
@@ -102,7 +102,7 @@ impl SecuritySettings {
 
     /// The file of the signing key named `POOL`.
     pub fn pool_key_file(&self) -> Option<&std::path::Path> {
-        self.keyring.places.pool_key.as_deref()
+        self.keyring.locations.pool_key.as_deref()
     }
 
     /// The name of the key that signs new tokens.
@@ -112,7 +112,7 @@ impl SecuritySettings {
 
     /// The most seconds that a new token may last.
     pub fn longest_token(&self) -> Option<i64> {
-        self.issuing.longest_token
+        self.issuing.max_token_lifetime
     }
 
     /// The user, at `UID_DOMAIN` unless it has a domain.
@@ -124,7 +124,7 @@ impl SecuritySettings {
     pub fn held_tokens(&self) -> Vec<Result<Ad, String>> {
         let files = self.keyring.token_files().into_iter();
         let described = files.flat_map(|(path, tokens)| {
-            let describe = |token: String| match Claims::describe(&token) {
+            let describe = |token: String| match TokenClaims::describe(&token) {
                 Some(mut claims) => Ok(claims.set("file", path.display().to_string()).build()),
                 None => Err(format!("{}: a line is not a token", path.display())),
             };
@@ -141,7 +141,7 @@ impl SecuritySettings {
             Ok(_) => format!("made the signing key {}", path.display()),
             Err(error) => format!("cannot make the signing key {}: {error}; no token can be issued", path.display()),
         });
-        key.into_iter().chain(self.bootstrap.as_ref().and_then(Bootstrap::create)).collect()
+        key.into_iter().chain(self.bootstrap.as_ref().and_then(CertificateBootstrap::create)).collect()
     }
 
     /// The files and folders that it will ask the [`Vault`](crate::Vault) for.
@@ -149,16 +149,16 @@ impl SecuritySettings {
         self.keyring.paths().chain(self.tls.paths()).chain(&self.map.paths).cloned().collect()
     }
 
-    pub(crate) fn rules(&self, level: AccessLevel) -> &Rules {
+    pub(crate) fn rules(&self, level: AccessLevel) -> &LevelSettings {
         &self.levels[level as usize]
     }
 
-    pub(crate) fn policy(&self, level: AccessLevel) -> Result<&Policy, AccessDenied> {
+    pub(crate) fn policy(&self, level: AccessLevel) -> Result<&SecurityPolicy, AccessDenied> {
         self.rules(level).policy.as_ref().map_err(|why| AccessDenied::Misconfigured(why.clone()))
     }
 }
 
-struct Reader<'a> {
+struct LevelKnobReader<'a> {
     config: &'a Config,
     legacy: bool,
     fips: bool,
@@ -166,15 +166,15 @@ struct Reader<'a> {
     warnings: Vec<String>,
 }
 
-impl Reader<'_> {
-    fn rules(&mut self, level: AccessLevel) -> Result<Rules, BadKnob> {
+impl LevelKnobReader<'_> {
+    fn rules(&mut self, level: AccessLevel) -> Result<LevelSettings, BadKnob> {
         let policy = self.policy(level)?.consistent().map_err(|why| format!("SEC_{level}_* admits nobody: {why}"));
         self.warnings.extend(policy.as_ref().err().cloned());
         let timeout = self.number(level, "SEC_", "_AUTHENTICATION_TIMEOUT")?.filter(|seconds| *seconds > 0);
         let timeout = Duration::from_secs(timeout.unwrap_or(20).min(3600).unsigned_abs());
         let methods_knob = self.find(level, "SEC_", &["_AUTHENTICATION_METHODS"])?;
         let methods_knob = methods_knob.unwrap_or("SEC_DEFAULT_AUTHENTICATION_METHODS".into());
-        Ok(Rules {
+        Ok(LevelSettings {
             policy,
             methods_knob,
             allow: self.list(level, "ALLOW_")?,
@@ -183,24 +183,24 @@ impl Reader<'_> {
         })
     }
 
-    fn policy(&mut self, level: AccessLevel) -> Result<Policy, BadKnob> {
+    fn policy(&mut self, level: AccessLevel) -> Result<SecurityPolicy, BadKnob> {
         let own_prefix = format!("SEC_{}_", self.config.subsystem());
         let duration = self.number(level, &own_prefix, "_SESSION_DURATION")?;
         let duration = duration.or(self.number(level, "SEC_", "_SESSION_DURATION")?);
-        let authentication = self.need(level, "_AUTHENTICATION", Need::Optional)?;
+        let authentication = self.need(level, "_AUTHENTICATION", SecRequirement::Optional)?;
         let mut ciphers = self.choices(level, "_CRYPTO_METHODS", "AES BLOWFISH 3DES", Cipher::parse)?;
         ciphers.retain(|cipher| !self.fips || *cipher != Cipher::Blowfish);
-        let mut methods = self.choices(level, "_AUTHENTICATION_METHODS", "FS IDTOKENS", Method::parse)?;
-        methods.retain(|method| level != AccessLevel::Client || *method != Method::SciToken);
-        Ok(Policy {
-            negotiation: self.need(level, "_NEGOTIATION", Need::Preferred)?,
+        let mut methods = self.choices(level, "_AUTHENTICATION_METHODS", "FS IDTOKENS", AuthMethod::parse)?;
+        methods.retain(|method| level != AccessLevel::Client || *method != AuthMethod::SciToken);
+        Ok(SecurityPolicy {
+            negotiation: self.need(level, "_NEGOTIATION", SecRequirement::Preferred)?,
             authentication: if level == AccessLevel::Allow {
-                authentication.min(Need::Optional)
+                authentication.min(SecRequirement::Optional)
             } else {
                 authentication
             },
-            encryption: self.need(level, "_ENCRYPTION", Need::Optional)?,
-            integrity: self.need(level, "_INTEGRITY", Need::Optional)?,
+            encryption: self.need(level, "_ENCRYPTION", SecRequirement::Optional)?,
+            integrity: self.need(level, "_INTEGRITY", SecRequirement::Optional)?,
             methods,
             ciphers,
             duration: duration.unwrap_or(if self.is_tool() { 60 } else { 86_400 }).clamp(0, i32::MAX.into()),
@@ -208,12 +208,12 @@ impl Reader<'_> {
         })
     }
 
-    fn list(&mut self, level: AccessLevel, prefix: &str) -> Result<List, BadKnob> {
+    fn list(&mut self, level: AccessLevel, prefix: &str) -> Result<AccessList, BadKnob> {
         let own = format!("_{}", self.config.subsystem());
         let knob = self.find(level, prefix, &[&own, ""])?.filter(|_| level == AccessLevel::Client || !self.is_tool());
-        let Some(knob) = knob else { return Ok(List::unset(format!("{prefix}{level}"))) };
+        let Some(knob) = knob else { return Ok(AccessList::unset(format!("{prefix}{level}"))) };
         let denies = prefix == "DENY_";
-        let (list, problems) = List::parse(&knob, &self.config.list(&knob)?, denies, self.pool_alias);
+        let (list, problems) = AccessList::parse(&knob, &self.config.list(&knob)?, denies, self.pool_alias);
         match problems.first() {
             Some(problem) if denies => return Err(self.config.bad(&knob, problem)),
             _ => self.warnings.extend(problems.iter().map(|problem| format!("{knob}: {problem}; it admits nobody"))),
@@ -221,9 +221,9 @@ impl Reader<'_> {
         Ok(list)
     }
 
-    fn need(&self, level: AccessLevel, suffix: &str, default: Need) -> Result<Need, BadKnob> {
+    fn need(&self, level: AccessLevel, suffix: &str, default: SecRequirement) -> Result<SecRequirement, BadKnob> {
         let Some(knob) = self.find(level, "SEC_", &[suffix])? else { return Ok(default) };
-        Need::parse(&self.config.text(&knob)?)
+        SecRequirement::parse(&self.config.text(&knob)?)
             .ok_or_else(|| self.config.bad(&knob, "use REQUIRED, PREFERRED, OPTIONAL or NEVER"))
     }
 

@@ -5,9 +5,9 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 /// A value lives as long as some `Settings` holds it.
-pub(crate) struct Shared<K, V>(Mutex<Vec<(K, Weak<V>)>>);
+pub(crate) struct SharedByKnobs<K, V>(Mutex<Vec<(K, Weak<V>)>>);
 
-impl<K: PartialEq, V> Shared<K, V> {
+impl<K: PartialEq, V> SharedByKnobs<K, V> {
     pub(crate) const fn new() -> Self {
         Self(Mutex::new(Vec::new()))
     }

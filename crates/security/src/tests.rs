@@ -21,9 +21,9 @@ const WRITE: Command = Command::DC_NOP_WRITE;
 const ADMINISTER: Command = Command::DC_NOP_ADMINISTRATOR;
 const BY_TOKEN: &str = "SEC_DEFAULT_AUTHENTICATION = REQUIRED\nSEC_DEFAULT_AUTHENTICATION_METHODS = IDTOKENS\n";
 
-struct Table;
+struct NopCommands;
 
-impl CommandTable for Table {
+impl CommandTable for NopCommands {
     fn levels(&self, command: Command) -> Option<&'static [AccessLevel]> {
         self.all().into_iter().find(|entry| entry.0 == command).map(|entry| entry.1)
     }
@@ -33,12 +33,12 @@ impl CommandTable for Table {
     }
 }
 
-struct Host {
+struct SecuredHost {
     folder: TempDir,
     security: Security,
 }
 
-impl Host {
+impl SecuredHost {
     fn new(config: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         create_key(&folder.path().join("keys/POOL")).unwrap();
@@ -86,13 +86,13 @@ fn run<T>(work: impl Future<Output = T>) -> T {
 }
 
 /// The client as the server sees it, once a payload has got through; or what each of the two has to say.
-fn call(client: &Host, server: &Host, command: Command, claim: Option<&ClaimId>) -> Result<Peer, String> {
+fn call(client: &SecuredHost, server: &SecuredHost, command: Command, claim: Option<&ClaimId>) -> Result<Peer, String> {
     call_by(client, server, command, claim, false)
 }
 
 fn call_by(
-    client: &Host,
-    server: &Host,
+    client: &SecuredHost,
+    server: &SecuredHost,
     command: Command,
     claim: Option<&ClaimId>,
     is_relayed: bool,
@@ -115,9 +115,12 @@ fn call_by(
     let serving = async {
         let mut stream = Stream::new(far, Duration::from_secs(60));
         let mut first = stream.receive().await?;
-        let us = LocalEndpoint { socket: socket(), sock: None, address: &address, is_relayed };
-        let accepted =
-            server.security.accept(&mut stream, (first.command()?, first), socket(), &us, &Table).await?.unwrap();
+        let local = LocalEndpoint { socket: socket(), sock: None, address: &address, is_relayed };
+        let accepted = server
+            .security
+            .accept(&mut stream, (first.command()?, first), socket(), &local, &NopCommands)
+            .await?
+            .unwrap();
         let mut payload = match accepted.payload {
             Some(payload) => payload,
             None => stream.receive().await?,
@@ -154,7 +157,7 @@ proptest! {
             let lines: String = features.map(|(feature, need)| format!("SEC_DEFAULT_{feature} = {need}\n")).collect();
             format!("{lines}SEC_DEFAULT_CRYPTO_METHODS = {cipher}\nSEC_DEFAULT_AUTHENTICATION_METHODS = PASSWORD")
         };
-        let server = Host::new(&config(needs[1]));
+        let server = SecuredHost::new(&config(needs[1]));
         let client = server.trusted(&config(needs[0]));
         let any = |feature: usize, need| needs.iter().any(|side| side[feature] == need);
         for _new_then_resumed in 0..2 {
@@ -172,25 +175,27 @@ proptest! {
 #[test]
 fn a_failed_method_gives_way_to_the_next() {
     let config = "SEC_DEFAULT_AUTHENTICATION = REQUIRED\nSEC_DEFAULT_AUTHENTICATION_METHODS = PASSWORD, IDTOKENS, FS";
-    let server = Host::new(config);
-    assert_eq!(call(&Host::new(config), &server, WRITE, None).unwrap().method(), Some("FS"));
+    let server = SecuredHost::new(config);
+    assert_eq!(call(&SecuredHost::new(config), &server, WRITE, None).unwrap().method(), Some("FS"));
     assert_eq!(call(&server.trusted(config), &server, WRITE, None).unwrap().user(), "condor@password");
-    assert_refused(call(&Host::new(&config.replace(", FS", "")), &server, WRITE, None), "different passwords");
+    assert_refused(call(&SecuredHost::new(&config.replace(", FS", "")), &server, WRITE, None), "different passwords");
 }
 
 #[test]
 fn a_map_file_renames_local_users() {
     let map = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&map, "\u{feff}# users\r\nSSL .* nobody\r\nfs \"^(.)\" local_\\1\r\n").unwrap();
-    let server =
-        Host::new(&format!("SEC_DEFAULT_AUTHENTICATION = REQUIRED\nCERTIFICATE_MAPFILE = {}", map.path().display()));
-    let user = call(&Host::new(""), &server, WRITE, None).unwrap().user().to_string();
+    let server = SecuredHost::new(&format!(
+        "SEC_DEFAULT_AUTHENTICATION = REQUIRED\nCERTIFICATE_MAPFILE = {}",
+        map.path().display()
+    ));
+    let user = call(&SecuredHost::new(""), &server, WRITE, None).unwrap().user().to_string();
     assert!(user.starts_with("local_") && user.ends_with("@test") && user.len() == 12, "{user}");
 }
 
 #[test]
 fn a_slow_handshake_does_not_make_the_keys_be_read_again() {
-    let server = Host::new("");
+    let server = SecuredHost::new("");
     let keyring = &server.security.settings().keyring;
     let keys = run(keyring.fresh_keys(NOW));
     assert!(Arc::ptr_eq(&keys, &keyring.keys(NOW - 5)) && Arc::ptr_eq(&keys, &keyring.keys(NOW)));
@@ -199,7 +204,7 @@ fn a_slow_handshake_does_not_make_the_keys_be_read_again() {
 
 #[test]
 fn each_fault_of_a_token_has_its_own_message_at_the_server() {
-    let server = Host::new("TRUST_DOMAIN = new, old\nSEC_TOKEN_MAX_AGE = 100");
+    let server = SecuredHost::new("TRUST_DOMAIN = new, old\nSEC_TOKEN_MAX_AGE = 100");
     let settings = server.security.settings();
     let keys = settings.keyring.keys(NOW);
     let verify = |token: String, now| settings.tokens.verify(token.rsplit_once('.').unwrap().0, &keys, now).map(drop);
@@ -209,7 +214,7 @@ fn each_fault_of_a_token_has_its_own_message_at_the_server() {
     assert_eq!(verify(server.token(&[], 1000), NOW + 101), Err(TokenError::TooOld));
     assert_eq!(verify("e30.e30.".into(), NOW), Err(TokenError::Malformed));
 
-    let other = Host::new("TRUST_DOMAIN = new");
+    let other = SecuredHost::new("TRUST_DOMAIN = new");
     create_key(&other.folder.path().join("keys/site")).unwrap();
     let token = other.security.mint(&TokenSpec { user: "a@b", key: "site", scopes: &[], seconds: None }).unwrap();
     assert_eq!(verify(token, NOW), Err(TokenError::UnknownKey("site".into())));
@@ -217,17 +222,20 @@ fn each_fault_of_a_token_has_its_own_message_at_the_server() {
 
 #[test]
 fn a_token_is_held_to_its_scopes_and_its_key() {
-    let server = Host::new(BY_TOKEN);
-    let reader = Host::holding(&server.token(&[AccessLevel::Read], 10));
+    let server = SecuredHost::new(BY_TOKEN);
+    let reader = SecuredHost::holding(&server.token(&[AccessLevel::Read], 10));
     assert_eq!(call(&reader, &server, READ, None).unwrap().user(), "alice@test");
     assert_refused(call(&reader, &server, WRITE, None), "scopes that lack WRITE");
-    assert_refused(call(&Host::holding(&Host::new("").token(&[], 10)), &server, READ, None), "another key");
+    assert_refused(
+        call(&SecuredHost::holding(&SecuredHost::new("").token(&[], 10)), &server, READ, None),
+        "another key",
+    );
 }
 
 #[test]
 fn open_connections_and_sessions_face_a_new_config() {
-    let server = Host::new(BY_TOKEN);
-    let client = Host::holding(&server.token(&[], 10));
+    let server = SecuredHost::new(BY_TOKEN);
+    let client = SecuredHost::holding(&server.token(&[], 10));
     let peer = call(&client, &server, WRITE, None).unwrap();
     let may_write = || run(server.security.authorize(&peer, &[AccessLevel::Write]));
     server.reconfigure(&format!("{BY_TOKEN}DENY_WRITE = alice@*/127.*"));
@@ -242,9 +250,9 @@ fn open_connections_and_sessions_face_a_new_config() {
 
 #[test]
 fn a_capability_opens_a_session_only_with_its_secret() {
-    let server = Host::new(BY_TOKEN);
-    let client = Host::new("");
-    let secrets = server.security.admin_capability(&Address::of(socket(), &[]), &Table, 60).unwrap();
+    let server = SecuredHost::new(BY_TOKEN);
+    let client = SecuredHost::new("");
+    let secrets = server.security.admin_capability(&Address::of(socket(), &[]), &NopCommands, 60).unwrap();
     let text = secrets.expose("_condor_PrivRemoteAdminCapability").unwrap();
     let claim = ClaimId::parse(&text).unwrap();
     assert_eq!(call(&client, &server, ADMINISTER, Some(&claim)).unwrap().method(), Some("MATCH"));
@@ -255,13 +263,13 @@ fn a_capability_opens_a_session_only_with_its_secret() {
 
 #[test]
 fn a_datagram_needs_its_sessions_key() {
-    let server = Host::new(BY_TOKEN);
+    let server = SecuredHost::new(BY_TOKEN);
     let client = server.trusted(BY_TOKEN);
     let address = Address::of(socket(), &[]).with("alias", "cm.test");
     call(&client, &server, WRITE, None).unwrap();
     let accept = |packet: &[u8]| {
         let datagram = Reassembler::default().take(packet, socket(), eyrie_host::Instant::now()).unwrap().unwrap();
-        run(server.security.accept_datagram(datagram, socket(), &Table))
+        run(server.security.accept_datagram(datagram, socket(), &NopCommands))
     };
     let to = DialTarget { address: &address, socket: socket(), is_relayed: false, reply_to: None };
     let packets = client.security.datagrams(&to, WRITE, |message| _ = message.int(7)).unwrap().unwrap();
@@ -278,7 +286,7 @@ fn a_datagram_needs_its_sessions_key() {
 #[test]
 fn a_relayed_peer_is_never_taken_to_be_on_the_brokers_host() {
     let call = |lists: &str, is_relayed| {
-        let server = Host::new(&format!("{BY_TOKEN}{lists}"));
+        let server = SecuredHost::new(&format!("{BY_TOKEN}{lists}"));
         call_by(&server.trusted(BY_TOKEN), &server, ADMINISTER, None, is_relayed)
     };
     let by_host = "ALLOW_ADMINISTRATOR = condor@*/127.0.0.1";
@@ -290,7 +298,7 @@ fn a_relayed_peer_is_never_taken_to_be_on_the_brokers_host() {
 
 #[test]
 fn a_client_checks_its_server_against_allow_client() {
-    let server = Host::new(BY_TOKEN);
+    let server = SecuredHost::new(BY_TOKEN);
     assert!(call(&server.trusted(&format!("{BY_TOKEN}ALLOW_CLIENT = condor@*")), &server, READ, None).is_ok());
     assert_refused(
         call(&server.trusted(&format!("{BY_TOKEN}ALLOW_CLIENT = bob@*")), &server, READ, None),
@@ -301,7 +309,7 @@ fn a_client_checks_its_server_against_allow_client() {
 #[test]
 fn a_key_that_others_may_read_is_not_used() {
     use std::os::unix::fs::PermissionsExt;
-    let host = Host::new("");
+    let host = SecuredHost::new("");
     std::fs::set_permissions(host.folder.path().join("keys/POOL"), std::fs::Permissions::from_mode(0o644)).unwrap();
     let refusal = host.security.mint(&TokenSpec { user: "a@b", key: "POOL", scopes: &[], seconds: None }).unwrap_err();
     assert!(refusal.to_string().contains("mode 0600"));

@@ -20,18 +20,18 @@ use openssl::x509::store::X509Store;
 use openssl::x509::verify::X509VerifyFlags;
 use openssl::x509::{X509, X509StoreContext};
 use tracing::warn;
-use trust::Trust;
+use trust::TrustedCas;
 
-use crate::shared::Shared;
-use crate::vault::vault;
+use crate::key_reader::key_reader;
+use crate::shared::SharedByKnobs;
 
 /// How soon renewed files are noticed without a reconfig.
 const KEEP_SECONDS: i64 = 300;
 const RETRY_SECONDS: i64 = 10;
 
-pub(crate) struct Tls {
-    pub(crate) server: Arc<Side>,
-    pub(crate) client: Arc<Side>,
+pub(crate) struct TlsSettings {
+    pub(crate) server: Arc<TlsContextCache>,
+    pub(crate) client: Arc<TlsContextCache>,
     pub(crate) requires_certificate: bool,
     pub(crate) requires_mapping: bool,
     pub(crate) checks_host: bool,
@@ -39,25 +39,25 @@ pub(crate) struct Tls {
 }
 
 /// The context of one end, built when it is first needed.
-pub(crate) struct Side {
-    knobs: Knobs,
+pub(crate) struct TlsContextCache {
+    knobs: TlsKnobs,
     /// Set by each reading of the config.
     is_stale: AtomicBool,
-    loaded: tokio::sync::Mutex<Option<Loaded>>,
+    loaded: tokio::sync::Mutex<Option<CachedTlsContext>>,
     /// The digest of the CAs of the latest context.
     authorities: parking_lot::Mutex<Option<[u8; 32]>>,
 }
 
-struct Loaded {
+struct CachedTlsContext {
     until: i64,
     context: Result<SslContext, String>,
 }
 
 #[derive(Clone, PartialEq)]
-struct Knobs {
+struct TlsKnobs {
     /// `SERVER` or `CLIENT`.
     role: &'static str,
-    trust: Trust,
+    trust: TrustedCas,
     /// Certificate and key files, to choose from.
     pairs: Vec<(PathBuf, PathBuf)>,
     needs_pair: bool,
@@ -67,26 +67,26 @@ struct Knobs {
     ciphers: Option<String>,
 }
 
-pub(crate) struct Credential {
+pub(crate) struct TlsCredential {
     certificate: X509,
     chain: Vec<X509>,
     key: PKey<Private>,
 }
 
-impl Tls {
+impl TlsSettings {
     pub(crate) fn read(config: &Config) -> Result<Self, BadKnob> {
         let requires_certificate = config.boolean("AUTH_SSL_REQUIRE_CLIENT_CERTIFICATE")?;
-        let mut server = Knobs::read(config, "SERVER", true)?;
+        let mut server = TlsKnobs::read(config, "SERVER", true)?;
         server.allows_proxies = config.boolean("AUTH_SSL_ALLOW_CLIENT_PROXY")?;
-        let mut client = Knobs::read(config, "CLIENT", requires_certificate)?;
+        let mut client = TlsKnobs::read(config, "CLIENT", requires_certificate)?;
         if config.boolean("AUTH_SSL_USE_CLIENT_PROXY_ENV_VAR")?
             && let Some(proxy) = std::env::var_os("X509_USER_PROXY")
         {
             client.pairs = vec![(proxy.clone().into(), proxy.into())];
         }
         Ok(Self {
-            server: Side::shared(server)?,
-            client: Side::shared(client)?,
+            server: TlsContextCache::shared(server)?,
+            client: TlsContextCache::shared(client)?,
             requires_certificate,
             requires_mapping: config.boolean("AUTH_SSL_REQUIRE_CLIENT_MAPPING")?,
             checks_host: !config.boolean("SSL_SKIP_HOST_CHECK")?,
@@ -101,17 +101,17 @@ impl Tls {
     pub(crate) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
         let sides = [&self.server.knobs, &self.client.knobs].into_iter();
         let files = sides.flat_map(|side| side.pairs.iter().flat_map(|(a, b)| [a, b]).chain(side.trust.paths()));
-        files.chain(self.known_hosts.vault_path())
+        files.chain(self.known_hosts.key_reader_path())
     }
 }
 
-impl Side {
-    fn shared(knobs: Knobs) -> Result<Arc<Self>, BadKnob> {
-        static SIDES: Shared<Knobs, Side> = Shared::new();
-        let new = |knobs: &Knobs| {
+impl TlsContextCache {
+    fn shared(knobs: TlsKnobs) -> Result<Arc<Self>, BadKnob> {
+        static CACHES: SharedByKnobs<TlsKnobs, TlsContextCache> = SharedByKnobs::new();
+        let new = |knobs: &TlsKnobs| {
             Ok(Self { knobs: knobs.clone(), is_stale: false.into(), loaded: None.into(), authorities: None.into() })
         };
-        SIDES.find_or(knobs, new).inspect(|side| side.is_stale.store(true, SeqCst))
+        CACHES.find_or(knobs, new).inspect(|side| side.is_stale.store(true, SeqCst))
     }
 
     /// Certificate and key files.
@@ -130,7 +130,7 @@ impl Side {
 
     /// Brings [`Self::authorities`] up to date without a handshake. It blocks.
     pub(crate) fn read_authorities(&self) {
-        let digest = self.knobs.trust.store().ok().map(|store| trust::digest(&store));
+        let digest = self.knobs.trust.store().ok().map(|store| trust::digest_of_cas(&store));
         *self.authorities.lock() = digest;
     }
 
@@ -147,18 +147,18 @@ impl Side {
         let built = eyrie_host::spawn_blocking(build).await;
         let context = built.unwrap_or_else(|error| Err(error.to_string()));
         if let Ok(context) = &context {
-            *self.authorities.lock() = Some(trust::digest(context.cert_store()));
+            *self.authorities.lock() = Some(trust::digest_of_cas(context.cert_store()));
         }
         let was_working = loaded.as_ref().is_none_or(|loaded| loaded.context.is_ok());
         if let Some(why) = context.as_ref().err().filter(|_| self.knobs.is_configured && was_working) {
             warn!("SSL cannot be used as a {}: {why}", self.knobs.role.to_lowercase());
         }
         let until = now + if context.is_ok() { KEEP_SECONDS } else { RETRY_SECONDS };
-        loaded.insert(Loaded { until, context }).context.clone()
+        loaded.insert(CachedTlsContext { until, context }).context.clone()
     }
 }
 
-impl Knobs {
+impl TlsKnobs {
     fn read(config: &Config, role: &'static str, needs_pair: bool) -> Result<Self, BadKnob> {
         let knob = |name| format!("AUTH_SSL_{role}_{name}");
         let paths = |name| {
@@ -168,7 +168,7 @@ impl Knobs {
         };
         Ok(Self {
             role,
-            trust: Trust {
+            trust: TrustedCas {
                 files: paths("CAFILE")?,
                 folders: config.get(&knob("CADIR"))?.iter().flat_map(std::env::split_paths).collect(),
                 system: config.boolean(&knob("USE_DEFAULT_CAS"))?,
@@ -214,10 +214,10 @@ impl Knobs {
     }
 
     /// The first pair that can be used.
-    fn credential(&self, now: i64) -> Result<Option<Credential>, String> {
+    fn credential(&self, now: i64) -> Result<Option<TlsCredential>, String> {
         let mut problems = Vec::new();
         for (certificate, key) in &self.pairs {
-            match Credential::load(certificate, key, now) {
+            match TlsCredential::load(certificate, key, now) {
                 Ok(credential) => return Ok(Some(credential)),
                 Err(why) => problems.push(why),
             }
@@ -234,13 +234,14 @@ impl Knobs {
     }
 }
 
-impl Credential {
+impl TlsCredential {
     pub(crate) fn load(certificate_file: &Path, key_file: &Path, now: i64) -> Result<Self, String> {
         let problem = |path: &Path, what| format!("{}: {what}", path.display());
-        let mut chain = X509::stack_from_pem(&vault().read(certificate_file, false)?).unwrap_or_default().into_iter();
+        let mut chain =
+            X509::stack_from_pem(&key_reader().read(certificate_file, false)?).unwrap_or_default().into_iter();
         let certificate = chain.next().ok_or_else(|| problem(certificate_file, "it holds no PEM certificate"))?;
         // Without a passphrase, OpenSSL would ask the terminal for one.
-        let key = PKey::private_key_from_pem_passphrase(&vault().read(key_file, false)?, b"")
+        let key = PKey::private_key_from_pem_passphrase(&key_reader().read(key_file, false)?, b"")
             .map_err(|_| problem(key_file, "it holds no PEM key, or one with a passphrase"))?;
         if !certificate.public_key().is_ok_and(|public| public.public_eq(&key)) {
             return Err(problem(key_file, "it is the key of another certificate"));

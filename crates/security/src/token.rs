@@ -7,14 +7,14 @@ use serde_json::{Value as Json, json};
 
 use crate::AccessLevel;
 use crate::crypto::{hmac_sha256, hmac_sha384, hmac_sha512, random_hex};
-use crate::keyring::Keys;
-use crate::level::Levels;
-use crate::method::Method;
-use crate::peer::{Identity, Proof};
+use crate::keyring::LoadedKeys;
+use crate::level::AccessLevelSet;
+use crate::method::AuthMethod;
+use crate::peer::{IdentityProof, PeerIdentity};
 
 /// How far ahead of ours an issuer's clock may be.
 const CLOCK_SKEW: i64 = 300;
-/// The name under which [`Claims`] keep the list `wlcg.groups`, as one string.
+/// The name under which [`TokenClaims`] keep the list `wlcg.groups`, as one string.
 const GROUPS: &str = "wlcg_groups";
 
 pub(crate) struct TokenRules {
@@ -35,17 +35,17 @@ pub struct TokenSpec<'a> {
 
 /// The part of a token that is no secret: `header.payload`, read.
 #[derive(Debug)]
-pub(crate) struct Claims {
+pub(crate) struct TokenClaims {
     pub(crate) key: String,
     pub(crate) algorithm: String,
     /// `None` means no limit.
-    pub(crate) scopes: Option<Levels>,
+    pub(crate) scopes: Option<AccessLevelSet>,
     /// As `SEC_TOKEN_REVOCATION_EXPR` sees them.
     all: Ad,
 }
 
 /// A token that a client can present.
-pub(crate) struct Credential {
+pub(crate) struct ClientToken {
     pub(crate) user: String,
     pub(crate) public: String,
     pub(crate) signature: Vec<u8>,
@@ -85,9 +85,14 @@ impl TokenRules {
     }
 
     /// Checks what a token claims, and gives the signature that its holder must prove to know.
-    pub(crate) fn verify(&self, public: &str, keys: &Keys, now: i64) -> Result<(Claims, Vec<u8>), TokenError> {
+    pub(crate) fn verify(
+        &self,
+        public: &str,
+        keys: &LoadedKeys,
+        now: i64,
+    ) -> Result<(TokenClaims, Vec<u8>), TokenError> {
         let claims =
-            Claims::parse(public).filter(|claims| !claims.text("jti").is_empty()).ok_or(TokenError::Malformed)?;
+            TokenClaims::parse(public).filter(|claims| !claims.text("jti").is_empty()).ok_or(TokenError::Malformed)?;
         claims.fits(&self.issuers, now)?;
         let signature = sign(public, &claims.algorithm, &claims.key, keys)?;
         if claims.all.int("iat").zip(self.max_age).is_some_and(|(issued, age)| now.saturating_sub(issued) > age) {
@@ -99,45 +104,46 @@ impl TokenRules {
         Ok((claims, signature))
     }
 
-    pub(crate) fn revokes(&self, identity: &Identity, now: i64) -> bool {
-        let is_ours = identity.proof == Proof::Method(Method::Token);
+    pub(crate) fn revokes(&self, identity: &PeerIdentity, now: i64) -> bool {
+        let is_ours = identity.proof == IdentityProof::Method(AuthMethod::Token);
         is_ours && identity.token.as_ref().is_some_and(|claims| self.is_revoked(claims, now))
     }
 
     /// Whether it came by a token whose issuer is no longer trusted.
-    pub(crate) fn disowns(&self, identity: &Identity) -> bool {
-        let is_ours = identity.proof == Proof::Method(Method::Token);
+    pub(crate) fn issuer_is_untrusted(&self, identity: &PeerIdentity) -> bool {
+        let is_ours = identity.proof == IdentityProof::Method(AuthMethod::Token);
         is_ours && identity.token.as_ref().is_none_or(|claims| !self.issuers.contains(&claims.text("iss")))
     }
 
     /// An expression that is neither true nor false revokes, as in stock.
-    fn is_revoked(&self, claims: &Claims, now: i64) -> bool {
+    fn is_revoked(&self, claims: &TokenClaims, now: i64) -> bool {
         let context = EvalContext::new(now).my(&claims.all);
         self.revoked.as_ref().is_some_and(|expr| expr.eval(&context).as_bool() != Some(false))
     }
 
-    pub(crate) fn mint(&self, grant: &TokenSpec, keys: &Keys, now: i64) -> Result<String, TokenError> {
+    pub(crate) fn mint(&self, spec: &TokenSpec, keys: &LoadedKeys, now: i64) -> Result<String, TokenError> {
         let id = random_hex::<16>().map_err(|error| TokenError::BadKey(error.to_string()))?;
-        let mut payload = json!({"iat": now, "iss": self.issuer(), "jti": id, "sub": grant.user});
-        if let Some(seconds) = grant.seconds {
+        let mut payload = json!({"iat": now, "iss": self.issuer(), "jti": id, "sub": spec.user});
+        if let Some(seconds) = spec.seconds {
             payload["exp"] = now.saturating_add(seconds).into();
         }
-        if !grant.scopes.is_empty() {
-            let scopes: Vec<_> = grant.scopes.iter().map(|level| format!("condor:/{level}")).collect();
+        if !spec.scopes.is_empty() {
+            let scopes: Vec<_> = spec.scopes.iter().map(|level| format!("condor:/{level}")).collect();
             payload["scope"] = scopes.join(" ").into();
         }
-        let parts = [json!({"alg": "HS256", "kid": grant.key}), payload];
+        let parts = [json!({"alg": "HS256", "kid": spec.key}), payload];
         let public = parts.map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
-        let signature = sign(&public, "HS256", grant.key, keys)?;
+        let signature = sign(&public, "HS256", spec.key, keys)?;
         Ok(format!("{public}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature)))
     }
 }
 
-impl Credential {
+impl ClientToken {
     /// The token, if a server with this trust domain and these keys could accept it.
     pub(crate) fn fitting(token: &str, issuers: &[String], keys: &[String], now: i64) -> Result<Self, TokenError> {
         let (public, signature) = token.rsplit_once('.').ok_or(TokenError::Malformed)?;
-        let (claims, signature) = Claims::parse(public).zip(decode(signature)).ok_or(TokenError::Malformed)?;
+        let (claims, signature) =
+            TokenClaims::parse(public).zip(decode_base64url(signature)).ok_or(TokenError::Malformed)?;
         claims.fits(issuers, now)?;
         if !keys.is_empty() && !keys.contains(&claims.key) {
             return Err(TokenError::UnknownKey(claims.key));
@@ -146,13 +152,13 @@ impl Credential {
     }
 }
 
-impl Claims {
+impl TokenClaims {
     fn parse(public: &str) -> Option<Self> {
         Self::parse_with_payload(public).map(|(claims, _)| claims)
     }
 
     pub(crate) fn parse_with_payload(public: &str) -> Option<(Self, Json)> {
-        let json = |part| serde_json::from_slice::<Json>(&decode(part)?).ok();
+        let json = |part| serde_json::from_slice::<Json>(&decode_base64url(part)?).ok();
         let (header, payload) = public.split_once('.')?;
         let header = json(header)?;
         let payload = json(payload)?;
@@ -167,11 +173,11 @@ impl Claims {
             None => all.remove(GROUPS),
         };
         let scope = payload.get("scope").map_or(Some(""), Json::as_str)?;
-        let mut ours = crate::policy::items(scope).filter_map(|scope| scope.strip_prefix("condor:/")).peekable();
+        let mut ours = crate::policy::list_items(scope).filter_map(|scope| scope.strip_prefix("condor:/")).peekable();
         let claims = Self {
             key: header["kid"].as_str()?.into(),
             algorithm: header["alg"].as_str()?.into(),
-            scopes: ours.peek().is_some().then(|| Levels::of(ours.filter_map(AccessLevel::parse))),
+            scopes: ours.peek().is_some().then(|| AccessLevelSet::of(ours.filter_map(AccessLevel::parse))),
             all: all.build(),
         };
         // A capability token draws its rights from a database that Eyrie does not keep.
@@ -201,7 +207,7 @@ impl Claims {
         let algorithm = input.text()?.into();
         let all = input.ad()?;
         let names = if input.flag()? { Some(input.text()?) } else { None };
-        let scopes = names.map(|names| Levels::of(names.split(',').filter_map(AccessLevel::parse)));
+        let scopes = names.map(|names| AccessLevelSet::of(names.split(',').filter_map(AccessLevel::parse)));
         Ok(Self { key, algorithm, scopes, all })
     }
 
@@ -215,7 +221,7 @@ impl Claims {
     }
 
     pub(crate) fn job_attributes(&self) -> Ad {
-        let scopes = Vec::from_iter(crate::policy::items(&self.text("scope"))).join(",");
+        let scopes = Vec::from_iter(crate::policy::list_items(&self.text("scope"))).join(",");
         let attributes = [
             ("AuthTokenSubject", self.text("sub")),
             ("AuthTokenIssuer", self.text("iss")),
@@ -256,7 +262,7 @@ impl Claims {
     }
 }
 
-fn sign(public: &str, algorithm: &str, key: &str, keys: &Keys) -> Result<Vec<u8>, TokenError> {
+fn sign(public: &str, algorithm: &str, key: &str, keys: &LoadedKeys) -> Result<Vec<u8>, TokenError> {
     let key = keys.signing.get(key).ok_or_else(|| TokenError::UnknownKey(key.into()))?;
     let key = key.as_ref().map_err(|why| TokenError::BadKey(why.clone()))?;
     match algorithm {
@@ -267,6 +273,6 @@ fn sign(public: &str, algorithm: &str, key: &str, keys: &Keys) -> Result<Vec<u8>
     }
 }
 
-pub(crate) fn decode(part: &str) -> Option<Vec<u8>> {
+pub(crate) fn decode_base64url(part: &str) -> Option<Vec<u8>> {
     BASE64_URL_SAFE_NO_PAD.decode(part.trim_end_matches('=')).ok()
 }

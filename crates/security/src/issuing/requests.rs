@@ -7,11 +7,11 @@ use eyrie_classad::Ad;
 use ipnet::IpNet;
 use tracing::info;
 
-use super::{Refusal, Wish, field};
-use crate::access::network;
-use crate::crypto::{random, same};
-use crate::method::Method;
-use crate::peer::Proof;
+use super::{TokenCommandError, TokenGrant, printable_field};
+use crate::access_list::parse_network;
+use crate::crypto::{constant_time_eq, random};
+use crate::method::AuthMethod;
+use crate::peer::IdentityProof;
 use crate::{AccessLevel, Peer, SecuritySettings};
 
 const MAX_REQUESTS: usize = 5000;
@@ -24,17 +24,17 @@ const RULE_REACH_SECONDS: i64 = 60;
 const MAX_STRAY_POLLS: u32 = 10;
 
 #[derive(Default)]
-pub(crate) struct Requests {
+pub(crate) struct TokenRequests {
     /// By their seven-digit id.
-    waiting: BTreeMap<String, Request>,
-    rules: Vec<Rule>,
+    waiting: BTreeMap<String, TokenRequest>,
+    rules: Vec<AutoApprovalRule>,
     /// The second in which expired ones were last dropped.
     swept: i64,
     stray_polls: u32,
 }
 
-struct Request {
-    wish: Wish,
+struct TokenRequest {
+    grant: TokenGrant,
     /// Chosen by the client, which must repeat it to collect its token.
     client: String,
     requester: String,
@@ -44,81 +44,84 @@ struct Request {
     token: Option<String>,
 }
 
-struct Rule {
+struct AutoApprovalRule {
     network: IpNet,
     expires: i64,
 }
 
 /// The table, as one peer deals with it.
-pub(super) struct Desk<'a> {
-    table: &'a mut Requests,
+pub(super) struct TokenRequestHandler<'a> {
+    table: &'a mut TokenRequests,
     settings: &'a SecuritySettings,
     peer: &'a Peer,
     is_administrator: bool,
     now: i64,
 }
 
-impl Requests {
+impl TokenRequests {
     pub(crate) fn forget_rules(&mut self) {
         self.rules.clear();
     }
 
-    pub(super) fn desk<'a>(
+    pub(super) fn handler<'a>(
         &'a mut self,
         settings: &'a SecuritySettings,
         peer: &'a Peer,
         is_administrator: bool,
         now: i64,
-    ) -> Desk<'a> {
+    ) -> TokenRequestHandler<'a> {
         if self.swept != now {
-            self.waiting.retain(|_, request| now - request.made <= settings.issuing.longest_wait);
+            self.waiting.retain(|_, request| now - request.made <= settings.issuing.max_request_lifetime);
             self.rules.retain(|rule| now <= rule.expires);
             (self.swept, self.stray_polls) = (now, 0);
         }
-        Desk { table: self, settings, peer, is_administrator, now }
+        TokenRequestHandler { table: self, settings, peer, is_administrator, now }
     }
 }
 
-impl Desk<'_> {
-    pub(super) fn start(&mut self, asked: &Ad) -> Result<Ad, Refusal> {
+impl TokenRequestHandler<'_> {
+    pub(super) fn start(&mut self, request_ad: &Ad) -> Result<Ad, TokenCommandError> {
         let issuing = &self.settings.issuing;
         let peer = self.peer;
         let from = self.peer.ip();
         let limits = Some(&issuing.limits[..]).filter(|limits| !limits.is_empty());
-        let wish = issuing.wish(asked, field(asked, "User")?, limits, "SEC_TOKEN_REQUEST_LIMITS")?;
-        let client = field(asked, "ClientId")?;
+        let grant =
+            issuing.grant_for(request_ad, printable_field(request_ad, "User")?, limits, "SEC_TOKEN_REQUEST_LIMITS")?;
+        let client = printable_field(request_ad, "ClientId")?;
         let requester = peer.user().into();
-        let request = Request { wish, client, requester, from, made: self.now, token: None };
+        let request = TokenRequest { grant, client, requester, from, made: self.now, token: None };
         // A rule trusts its network outright, so there the connection need not be private.
         if let Some(rule) = self.table.rules.iter().find(|rule| rule.approves(&request)) {
-            let token = self.settings.issue(&request.wish, &issuing.key, self.now)?;
-            info!(peer = %peer.socket, "the rule for {} approved a token for {}", rule.network, request.wish);
+            let token = self.settings.issue(&request.grant, &issuing.key, self.now)?;
+            info!(peer = %peer.socket, "the rule for {} approved a token for {}", rule.network, request.grant);
             return Ok(Ad::builder().set("Token", token).build());
         }
-        if !peer.encrypted || matches!(peer.identity.proof, Proof::None | Proof::Method(Method::Anonymous)) {
-            return Err(Refusal::Needs("encryption, and a method other than ANONYMOUS, such as SSL"));
+        if !peer.encrypted
+            || matches!(peer.identity.proof, IdentityProof::None | IdentityProof::Method(AuthMethod::Anonymous))
+        {
+            return Err(TokenCommandError::Needs("encryption, and a method other than ANONYMOUS, such as SSL"));
         }
         let waiting = &mut self.table.waiting;
         let from_there = waiting.values().filter(|other| other.from == from).count();
         if waiting.len() >= MAX_REQUESTS || from_there >= MAX_FROM_ONE_ADDRESS {
-            return Err(Refusal::Full("requests"));
+            return Err(TokenCommandError::Full("requests"));
         }
         let ids = (0..10).filter_map(|_| random().ok());
         let mut ids = ids.map(|bytes| format!("{:07}", u64::from_ne_bytes(bytes) % 10_000_000));
-        let id = ids.find(|id| !waiting.contains_key(id)).ok_or(Refusal::Full("requests"))?;
-        info!(peer = %peer.socket, user = peer.user(), "token request {id}, for {}, awaits approval", request.wish);
+        let id = ids.find(|id| !waiting.contains_key(id)).ok_or(TokenCommandError::Full("requests"))?;
+        info!(peer = %peer.socket, user = peer.user(), "token request {id}, for {}, awaits approval", request.grant);
         waiting.insert(id.clone(), request);
         Ok(Ad::builder().set("RequestId", id).build())
     }
 
     /// An empty token tells the client to ask again.
-    pub(super) fn finish(&mut self, asked: &Ad) -> Result<Ad, Refusal> {
+    pub(super) fn finish(&mut self, request_ad: &Ad) -> Result<Ad, TokenCommandError> {
         if !self.peer.encrypted {
-            return Err(Refusal::Needs("encryption"));
+            return Err(TokenCommandError::Needs("encryption"));
         }
         let from = self.peer.ip();
         let answer = |token: String| Ad::builder().set("Token", token).build();
-        let found = self.find(asked).map(|(id, request)| (id, request.from, request.token.clone()));
+        let found = self.find(request_ad).map(|(id, request)| (id, request.from, request.token.clone()));
         if !found.as_ref().is_ok_and(|(_, origin, _)| *origin == from) {
             if self.table.stray_polls >= MAX_STRAY_POLLS {
                 return Ok(answer(String::new()));
@@ -132,11 +135,11 @@ impl Desk<'_> {
         Ok(answer(token.unwrap_or_default()))
     }
 
-    pub(super) fn list(&self, asked: &Ad) -> impl Iterator<Item = Ad> {
-        let only = field(asked, "RequestId").ok();
+    pub(super) fn list(&self, request_ad: &Ad) -> impl Iterator<Item = Ad> {
+        let only = printable_field(request_ad, "RequestId").ok();
         let shown = self.table.waiting.iter().filter(move |(id, request)| {
             // Whoever sees a request can collect its token, so only those who could approve it do.
-            let may_see = self.is_administrator || request.wish.is_within(&self.peer.identity, self.now);
+            let may_see = self.is_administrator || request.grant.is_within(&self.peer.identity, self.now);
             may_see && request.token.is_none() && only.as_ref().is_none_or(|only| only == *id)
         });
         shown.map(|(id, request)| {
@@ -144,44 +147,46 @@ impl Desk<'_> {
             ad.set("RequestId", id.as_str()).set("ClientId", request.client.as_str());
             let location = request.from.map_or("unknown (relayed by a broker)".into(), |ip| ip.to_string());
             ad.set("AuthenticatedIdentity", request.requester.as_str()).set("PeerLocation", location);
-            if !request.wish.scopes.is_empty() {
-                ad.set("LimitAuthorization", request.wish.scope_list());
+            if !request.grant.scopes.is_empty() {
+                ad.set("LimitAuthorization", request.grant.scope_list());
             }
-            if let Some(seconds) = request.wish.seconds {
+            if let Some(seconds) = request.grant.seconds {
                 ad.set("TokenLifetime", seconds);
             }
-            ad.set("RequestedIdentity", request.wish.user.as_str()).build()
+            ad.set("RequestedIdentity", request.grant.user.as_str()).build()
         })
     }
 
-    pub(super) fn approve(&mut self, asked: &Ad) -> Result<(), Refusal> {
+    pub(super) fn approve(&mut self, request_ad: &Ad) -> Result<(), TokenCommandError> {
         let Self { settings, peer, is_administrator, now, .. } = *self;
-        let (id, request) = self.find(asked).ok().filter(|(_, found)| found.token.is_none()).ok_or(Refusal::Unknown)?;
-        if !is_administrator && !request.wish.is_within(&peer.identity, now) {
-            return Err(Refusal::NotYours);
+        let (id, request) =
+            self.find(request_ad).ok().filter(|(_, found)| found.token.is_none()).ok_or(TokenCommandError::Unknown)?;
+        if !is_administrator && !request.grant.is_within(&peer.identity, now) {
+            return Err(TokenCommandError::NotYours);
         }
-        request.token = Some(settings.issue(&request.wish, &settings.issuing.key, now)?);
-        info!(peer = %peer.socket, "{} approved token request {id}, for {}", peer.user(), request.wish);
+        request.token = Some(settings.issue(&request.grant, &settings.issuing.key, now)?);
+        info!(peer = %peer.socket, "{} approved token request {id}, for {}", peer.user(), request.grant);
         Ok(())
     }
 
-    pub(super) fn add_rule(&mut self, asked: &Ad) -> Result<(), Refusal> {
+    pub(super) fn add_rule(&mut self, request_ad: &Ad) -> Result<(), TokenCommandError> {
         let issuing = &self.settings.issuing;
         let now = self.now;
-        let network = network(&field(asked, "Subnet")?).ok_or(Refusal::Missing("Subnet"))?;
-        let seconds = asked.int("Lifetime").map(|seconds| seconds.min(issuing.longest_rule));
-        let seconds = seconds.filter(|seconds| *seconds > 0).ok_or(Refusal::Missing("Lifetime"))?;
+        let network =
+            parse_network(&printable_field(request_ad, "Subnet")?).ok_or(TokenCommandError::Missing("Subnet"))?;
+        let seconds = request_ad.int("Lifetime").map(|seconds| seconds.min(issuing.max_rule_lifetime));
+        let seconds = seconds.filter(|seconds| *seconds > 0).ok_or(TokenCommandError::Missing("Lifetime"))?;
         if !self.is_administrator {
-            return Err(Refusal::NotYours);
+            return Err(TokenCommandError::NotYours);
         }
         if self.table.rules.len() >= MAX_RULES {
-            return Err(Refusal::Full("rules"));
+            return Err(TokenCommandError::Full("rules"));
         }
-        let rule = Rule { network, expires: now.saturating_add(seconds) };
+        let rule = AutoApprovalRule { network, expires: now.saturating_add(seconds) };
         for (id, request) in &mut self.table.waiting {
             if request.token.is_none() && now - request.made <= RULE_REACH_SECONDS && rule.approves(request) {
-                request.token = Some(self.settings.issue(&request.wish, &issuing.key, now)?);
-                info!("the rule for {network} approved token request {id}, for {}", request.wish);
+                request.token = Some(self.settings.issue(&request.grant, &issuing.key, now)?);
+                info!("the rule for {network} approved token request {id}, for {}", request.grant);
             }
         }
         info!(peer = %self.peer.socket, "{} lets daemons in {network} have tokens for {seconds} s", self.peer.user());
@@ -189,19 +194,23 @@ impl Desk<'_> {
         Ok(())
     }
 
-    fn find(&mut self, asked: &Ad) -> Result<(String, &mut Request), Refusal> {
-        let id = field(asked, "RequestId")?;
-        let client = field(asked, "ClientId")?;
-        let request = self.table.waiting.get_mut(&id).filter(|found| same(found.client.as_bytes(), client.as_bytes()));
-        Ok((id, request.ok_or(Refusal::Unknown)?))
+    fn find(&mut self, request_ad: &Ad) -> Result<(String, &mut TokenRequest), TokenCommandError> {
+        let id = printable_field(request_ad, "RequestId")?;
+        let client = printable_field(request_ad, "ClientId")?;
+        let request = self
+            .table
+            .waiting
+            .get_mut(&id)
+            .filter(|found| constant_time_eq(found.client.as_bytes(), client.as_bytes()));
+        Ok((id, request.ok_or(TokenCommandError::Unknown)?))
     }
 }
 
-impl Rule {
+impl AutoApprovalRule {
     /// Only what a daemon asks for by itself: to advertise, as the condor user.
-    fn approves(&self, request: &Request) -> bool {
+    fn approves(&self, request: &TokenRequest) -> bool {
         use AccessLevel::{AdvertiseMaster, AdvertiseSchedd, AdvertiseStartd};
-        let Wish { user, scopes, .. } = &request.wish;
+        let TokenGrant { user, scopes, .. } = &request.grant;
         request.from.is_some_and(|ip| self.network.contains(&ip))
             && user.starts_with("condor@")
             && !scopes.is_empty()

@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use eyrie_wire::Stream;
 use nix::unistd::{Uid, User};
 
-use super::{Attempt, Method, Outcome, Server};
+use super::{AuthMethod, Authenticator, MethodOutcome, ServerToAuthenticate};
 use crate::crypto::random_hex;
-use crate::peer::{Identity, Proof};
+use crate::peer::{IdentityProof, PeerIdentity};
 use crate::{LocalEndpoint, SecurityError};
 
-pub(crate) struct Fs {
+pub(crate) struct FsSettings {
     pub(crate) folder: PathBuf,
     /// The user that root counts as.
     pub(crate) root_is: Option<String>,
@@ -21,7 +21,7 @@ pub(crate) struct Fs {
     pub(crate) must_bind: Option<bool>,
 }
 
-impl Fs {
+impl FsSettings {
     /// A server elsewhere can only have taken such a challenge from a daemon of this host, to act as the client there.
     fn takes_unbound_challenge_from(&self, ip: IpAddr) -> bool {
         self.must_bind.map_or_else(|| is_own_address(ip), |must_bind| !must_bind)
@@ -34,13 +34,13 @@ fn is_own_address(ip: IpAddr) -> bool {
 }
 
 pub(super) async fn serve(
-    attempt: &Attempt<'_>,
+    authenticator: &Authenticator<'_>,
     stream: &mut Stream,
-    us: &LocalEndpoint<'_>,
-) -> Result<Outcome, SecurityError> {
-    let settings = attempt.settings;
+    local: &LocalEndpoint<'_>,
+) -> Result<MethodOutcome, SecurityError> {
+    let settings = authenticator.settings;
     // The last `_` invites the client to add the address that it dialled, so that nobody can relay the challenge.
-    let name = format!("FS_{}_{}_{}_", us.socket.ip(), us.socket.port(), random_hex::<12>()?);
+    let name = format!("FS_{}_{}_{}_", local.socket.ip(), local.socket.port(), random_hex::<12>()?);
     let path = settings.fs.folder.join(name).to_string_lossy().into_owned();
     stream.send(stream.message().string(&path)).await?;
 
@@ -49,7 +49,7 @@ pub(super) async fn serve(
     let dialled = if answer.is_finished() { String::new() } else { answer.string()? };
     let owner = if !made {
         Err("the client could not make the directory".into())
-    } else if !dialled.is_empty() && !is_us(&dialled, us) {
+    } else if !dialled.is_empty() && !is_local_endpoint(&dialled, local) {
         Err("the client dialled another address than this daemon's".into())
     } else {
         eyrie_host::spawn_blocking(move || owner(Path::new(&(path + &dialled))))
@@ -59,15 +59,18 @@ pub(super) async fn serve(
     stream.send(stream.message().int(if owner.is_ok() { 0 } else { -1 })).await?;
     Ok(owner.map(|owner| {
         let name = settings.fs.root_is.as_ref().filter(|_| owner.uid.is_root()).unwrap_or(&owner.name);
-        let mapped = settings.map.user(Method::Fs, name, &settings.uid_domain);
-        Identity::new(mapped.unwrap_or_else(|| format!("{name}@{}", settings.uid_domain)), Proof::Method(Method::Fs))
+        let mapped = settings.map.user(AuthMethod::Fs, name, &settings.uid_domain);
+        PeerIdentity::new(
+            mapped.unwrap_or_else(|| format!("{name}@{}", settings.uid_domain)),
+            IdentityProof::Method(AuthMethod::Fs),
+        )
     }))
 }
 
-fn is_us(dialled: &str, us: &LocalEndpoint) -> bool {
+fn is_local_endpoint(dialled: &str, local: &LocalEndpoint) -> bool {
     let (socket, sock) = dialled.split_once("?sock=").map_or((dialled, None), |(socket, sock)| (socket, Some(sock)));
-    let is_ours = |socket: SocketAddr| socket == us.socket || us.address.sockets().contains(&socket);
-    !dialled.contains('/') && socket.parse().is_ok_and(is_ours) && (sock.is_none() || sock == us.sock)
+    let is_ours = |socket: SocketAddr| socket == local.socket || local.address.sockets().contains(&socket);
+    !dialled.contains('/') && socket.parse().is_ok_and(is_ours) && (sock.is_none() || sock == local.sock)
 }
 
 fn owner(path: &Path) -> Result<User, String> {
@@ -79,23 +82,24 @@ fn owner(path: &Path) -> Result<User, String> {
 }
 
 pub(super) async fn request(
-    attempt: &Attempt<'_>,
+    authenticator: &Authenticator<'_>,
     stream: &mut Stream,
-    server: &Server<'_>,
-) -> Result<Outcome, SecurityError> {
+    server: &ServerToAuthenticate<'_>,
+) -> Result<MethodOutcome, SecurityError> {
     let path = stream.receive().await?.string()?;
     let sock = server.address.sock().map(|sock| format!("?sock={sock}")).unwrap_or_default();
     let dialled = if path.ends_with('_') { format!("{}{sock}", server.socket) } else { String::new() };
     let name = path.rsplit('/').next().unwrap_or_default();
     let is_for_us =
         !dialled.is_empty() || name.starts_with(&format!("FS_{}_{}_", server.socket.ip(), server.socket.port()));
-    let is_old = name.matches('_').count() == 1 && attempt.settings.fs.takes_unbound_challenge_from(server.socket.ip());
+    let is_old =
+        name.matches('_').count() == 1 && authenticator.settings.fs.takes_unbound_challenge_from(server.socket.ip());
 
     // Through a relay the socket is the broker's, so even a bound challenge could be one that the server passes on.
-    let made = if server.is_relayed && attempt.settings.fs.must_bind != Some(false) {
+    let made = if server.is_relayed && authenticator.settings.fs.must_bind != Some(false) {
         Err("FS is not used through a broker's relay".into())
     } else if name.starts_with("FS_") && (is_for_us || is_old) && !sock.contains('/') {
-        Made::at(format!("{path}{dialled}")).map_err(|error| format!("cannot make {path}: {error}"))
+        ChallengeDirectory::at(format!("{path}{dialled}")).map_err(|error| format!("cannot make {path}: {error}"))
     } else {
         Err("the server named a directory that is meant for another server".into())
     };
@@ -107,19 +111,19 @@ pub(super) async fn request(
     stream.send(&mut answer).await?;
     let accepted = stream.receive().await?.int()? == 0;
     // FS proves nothing about the server.
-    Ok(made.and_then(|_| accepted.then(Identity::unknown).ok_or("the server is not on this host".into())))
+    Ok(made.and_then(|_| accepted.then(PeerIdentity::unauthenticated).ok_or("the server is not on this host".into())))
 }
 
 /// Removed however the exchange ends.
-struct Made(String);
+struct ChallengeDirectory(String);
 
-impl Made {
+impl ChallengeDirectory {
     fn at(path: String) -> std::io::Result<Self> {
         std::fs::DirBuilder::new().mode(0o700).create(&path).map(|()| Self(path))
     }
 }
 
-impl Drop for Made {
+impl Drop for ChallengeDirectory {
     fn drop(&mut self) {
         let _ = std::fs::remove_dir(&self.0);
     }
@@ -132,7 +136,7 @@ mod tests {
     #[test]
     fn an_unbound_challenge_is_taken_only_from_this_host_unless_the_config_decides() {
         for (must_bind, expected) in [(None, [true, false]), (Some(true), [false; 2]), (Some(false), [true; 2])] {
-            let fs = Fs { folder: PathBuf::new(), root_is: None, must_bind };
+            let fs = FsSettings { folder: PathBuf::new(), root_is: None, must_bind };
             let servers = [[127, 0, 0, 1], [203, 0, 113, 77]];
             assert_eq!(servers.map(|ip| fs.takes_unbound_challenge_from(ip.into())), expected);
         }

@@ -5,15 +5,15 @@
 
 use eyrie_wire::{Message, OutgoingMessage, Stream, Version, WireError};
 
-use super::{Attempt, Method, Outcome, Server};
-use crate::crypto::{hkdf, hmac_sha1, random, same};
-use crate::peer::{Identity, Proof};
-use crate::token::Credential;
+use super::{AuthMethod, Authenticator, MethodOutcome, ServerToAuthenticate};
+use crate::crypto::{constant_time_eq, hkdf, hmac_sha1, random};
+use crate::peer::{IdentityProof, PeerIdentity};
+use crate::token::ClientToken;
 use crate::{SecurityError, TokenSpec};
 
 const GOOD: i64 = 0;
 const FAILED: i64 = -1;
-const CHALLENGE: usize = 256;
+const CHALLENGE_BYTES: usize = 256;
 
 /// A constant of HTCondor's protocol.
 const SEED: &[u8; 256] = b"\
@@ -29,22 +29,22 @@ const SEED: &[u8; 256] = b"\
     \x1b\x98\xb4\xb1";
 
 pub(super) async fn serve(
-    attempt: &Attempt<'_>,
+    authenticator: &Authenticator<'_>,
     stream: &mut Stream,
-    method: Method,
-) -> Result<Outcome, SecurityError> {
+    method: AuthMethod,
+) -> Result<MethodOutcome, SecurityError> {
     let mut hello = stream.receive().await?;
     let status = hello.int()?;
-    let client = name(&mut hello)?;
-    let token = if method == Method::Token { Some(hello.string()?) } else { None };
+    let client = read_name(&mut hello)?;
+    let token = if method == AuthMethod::Token { Some(hello.string()?) } else { None };
     let theirs = hello.blob()?.to_vec();
-    let known = match status == GOOD && theirs.len() == CHALLENGE {
-        true => attempt.expect(&client, token.as_deref()),
-        false => Err(attempt.what_the_client_lacks(method)),
+    let known = match status == GOOD && theirs.len() == CHALLENGE_BYTES {
+        true => authenticator.expected_identity_and_key(&client, token.as_deref()),
+        false => Err(authenticator.what_the_client_lacks(method)),
     };
 
-    let server = attempt.pool_user();
-    let ours = random::<CHALLENGE>()?;
+    let server = authenticator.pool_user();
+    let ours = random::<CHALLENGE_BYTES>()?;
     let mut reply = stream.message();
     match &known {
         Ok((_, key)) => {
@@ -64,8 +64,8 @@ pub(super) async fn serve(
     if last.int()? != GOOD {
         return Ok(Err(mismatch(method)));
     }
-    let echoed = name(&mut last)? == client && last.blob()? == ours;
-    if echoed && same(last.blob()?, &client_proof(&key, &client, &ours)) {
+    let echoed = read_name(&mut last)? == client && last.blob()? == ours;
+    if echoed && constant_time_eq(last.blob()?, &client_proof(&key, &client, &ours)) {
         return Ok(Ok(identity));
     }
     // The client believes that it has succeeded, so no other method can follow.
@@ -73,37 +73,38 @@ pub(super) async fn serve(
 }
 
 pub(super) async fn request(
-    attempt: &Attempt<'_>,
+    authenticator: &Authenticator<'_>,
     stream: &mut Stream,
-    method: Method,
-    server: &Server<'_>,
-) -> Result<Outcome, SecurityError> {
+    method: AuthMethod,
+    server: &ServerToAuthenticate<'_>,
+) -> Result<MethodOutcome, SecurityError> {
     let secret = match method {
-        Method::Token => attempt
+        AuthMethod::Token => authenticator
             .token_for(server)
             .map(|token| (token_key(&token.public, &token.signature), token.user, token.public)),
-        _ => attempt.password_key().map(|key| (key, attempt.pool_user(), String::new())),
+        _ => authenticator.password_key().map(|key| (key, authenticator.pool_user(), String::new())),
     };
-    let ours = random::<CHALLENGE>()?;
+    let ours = random::<CHALLENGE_BYTES>()?;
     let (status, client, token, challenge) = match &secret {
         Ok((_, client, token)) => (GOOD, client.as_str(), token.as_str(), &ours[..]),
         Err(_) => (FAILED, "", "", &[][..]),
     };
     let mut hello = stream.message();
     put_name(hello.int(status), client);
-    if method == Method::Token {
+    if method == AuthMethod::Token {
         hello.string(token);
     }
     stream.send(hello.blob(challenge)).await?;
 
     let mut reply = stream.receive().await?;
-    let (status, _, server) = (reply.int()?, name(&mut reply)?, name(&mut reply)?);
+    let (status, _, server) = (reply.int()?, read_name(&mut reply)?, read_name(&mut reply)?);
     let (_, theirs, proof) = (reply.blob()?.len(), reply.blob()?.to_vec(), reply.blob()?.to_vec());
     let key = match &secret {
         Err(why) => Err(why.clone()),
         Ok(_) if status != GOOD => Err("the server refused it; its log says why".into()),
         Ok((key, ..))
-            if theirs.len() == CHALLENGE && same(&proof, &server_proof(key, client, &server, &ours, &theirs)) =>
+            if theirs.len() == CHALLENGE_BYTES
+                && constant_time_eq(&proof, &server_proof(key, client, &server, &ours, &theirs)) =>
         {
             Ok(key)
         }
@@ -115,10 +116,10 @@ pub(super) async fn request(
         Err(_) => put_name(last.int(FAILED), "").blob(&[]).blob(&[]),
     };
     stream.send(&mut last).await?;
-    Ok(key.map(|_| Identity::new(server, Proof::Method(method))))
+    Ok(key.map(|_| PeerIdentity::new(server, IdentityProof::Method(method))))
 }
 
-impl Attempt<'_> {
+impl Authenticator<'_> {
     /// The name of whoever holds the pool password, which depends on the other end's version.
     fn pool_user(&self) -> String {
         match self.peer_version >= Version(23, 9, 0) {
@@ -128,21 +129,24 @@ impl Attempt<'_> {
     }
 
     /// Who the client is if it can prove to know the key, and that key.
-    fn expect(&self, client: &str, token: Option<&str>) -> Result<(Identity, Vec<u8>), String> {
+    fn expected_identity_and_key(&self, client: &str, token: Option<&str>) -> Result<(PeerIdentity, Vec<u8>), String> {
         let Some(token) = token else {
             if client != "condor@password" && !client.starts_with("condor_pool@") {
                 return Err(format!("the client calls itself {client:?}, which is not the pool's name"));
             }
-            return Ok((Identity::new(self.pool_user(), Proof::Method(Method::Password)), self.password_key()?));
+            return Ok((
+                PeerIdentity::new(self.pool_user(), IdentityProof::Method(AuthMethod::Password)),
+                self.password_key()?,
+            ));
         };
         let keys = self.settings.keyring.keys(self.now);
         let (claims, signature) = self.settings.tokens.verify(token, &keys, self.now).map_err(|why| why.to_string())?;
-        let identity = Identity::new(claims.text("sub"), Proof::Method(Method::Token));
-        Ok((Identity { token: Some(claims), ..identity }, token_key(token, &signature)))
+        let identity = PeerIdentity::new(claims.text("sub"), IdentityProof::Method(AuthMethod::Token));
+        Ok((PeerIdentity { token: Some(claims), ..identity }, token_key(token, &signature)))
     }
 
-    fn what_the_client_lacks(&self, method: Method) -> String {
-        if method == Method::Password {
+    fn what_the_client_lacks(&self, method: AuthMethod) -> String {
+        if method == AuthMethod::Password {
             return "the client cannot read its SEC_PASSWORD_FILE".into();
         }
         let keys = self.settings.keyring.keys(self.now);
@@ -160,7 +164,7 @@ impl Attempt<'_> {
     }
 
     /// The first token that fits; failing that, a fresh one, if this host has one of the server's keys.
-    fn token_for(&self, server: &Server) -> Result<Credential, String> {
+    fn token_for(&self, server: &ServerToAuthenticate) -> Result<ClientToken, String> {
         let settings = self.settings;
         let user = self.pool_user();
         let keys = settings.keyring.keys(self.now);
@@ -171,19 +175,19 @@ impl Attempt<'_> {
         });
         let mut first_problem = None;
         for token in settings.keyring.tokens().into_iter().chain(minted) {
-            match Credential::fitting(&token, &server.issuers, &server.keys, self.now) {
+            match ClientToken::fitting(&token, &server.issuers, &server.keys, self.now) {
                 Ok(credential) => return Ok(credential),
                 Err(why) => first_problem = first_problem.or(Some(why.to_string())),
             }
         }
-        let folder = settings.keyring.places.token_folder.clone().unwrap_or_default();
+        let folder = settings.keyring.locations.token_folder.clone().unwrap_or_default();
         Err(first_problem.unwrap_or_else(|| format!("there is no token, with mode 0600, in {}", folder.display())))
     }
 }
 
-fn mismatch(method: Method) -> String {
+fn mismatch(method: AuthMethod) -> String {
     match method {
-        Method::Token => "the token was signed with another key than the server's key of that name".into(),
+        AuthMethod::Token => "the token was signed with another key than the server's key of that name".into(),
         _ => "the two ends have different passwords in SEC_PASSWORD_FILE".into(),
     }
 }
@@ -200,7 +204,7 @@ fn client_proof(key: &[u8], client: &str, challenge: &[u8]) -> [u8; 20] {
     hmac_sha1(key, &[client.as_bytes(), &[0], challenge])
 }
 
-fn name(message: &mut Message) -> Result<String, WireError> {
+fn read_name(message: &mut Message) -> Result<String, WireError> {
     message.int()?;
     message.string()
 }

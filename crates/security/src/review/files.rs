@@ -9,16 +9,16 @@ use eyrie_config::{Config, ConfigFinding, Severity};
 use openssl::asn1::Asn1Time;
 use openssl::x509::X509;
 
-use crate::method::Method;
-use crate::tls::{Credential, Side};
-use crate::vault::{KeyReader, OwnRightsReader};
+use crate::key_reader::{KeyReader, OwnRightsReader};
+use crate::method::AuthMethod;
+use crate::tls::{TlsContextCache, TlsCredential};
 use crate::{AccessLevel, SecuritySettings};
 
 /// Enough to get a new certificate.
 const NOTICE_DAYS: i64 = 30;
 const DAY: i64 = 86_400;
 
-struct Review<'a> {
+struct FileReview<'a> {
     settings: &'a SecuritySettings,
     config: &'a Config,
     now: i64,
@@ -28,7 +28,7 @@ struct Review<'a> {
 impl SecuritySettings {
     /// It reads with this process's own rights, and writes nothing.
     pub fn review_files(&self, config: &Config, now: i64) -> Vec<ConfigFinding> {
-        let mut review = Review { settings: self, config, now, findings: Vec::new() };
+        let mut review = FileReview { settings: self, config, now, findings: Vec::new() };
         review.keys();
         review.tokens();
         review.certificates(&self.tls.server, "SERVER");
@@ -37,22 +37,22 @@ impl SecuritySettings {
     }
 }
 
-impl Review<'_> {
+impl FileReview<'_> {
     fn keys(&mut self) {
         let keyring = &self.settings.keyring;
-        let password = keyring.places.password.as_deref();
+        let password = keyring.locations.password.as_deref();
         let pool_key = self.settings.pool_key_file();
         let mut keys = Vec::from_iter(password.map(|path| ("SEC_PASSWORD_FILE", path.to_owned())));
         keys.extend(
             pool_key.filter(|_| pool_key != password).map(|path| ("SEC_TOKEN_POOL_SIGNING_KEY_FILE", path.into())),
         );
-        let others = keyring.files(keyring.places.key_folder.as_deref()).into_values();
+        let others = keyring.files(keyring.locations.key_folder.as_deref()).into_values();
         let others = others.filter(|path| ![password, pool_key].contains(&Some(path)));
         keys.extend(others.map(|path| ("SEC_PASSWORD_DIRECTORY", path)));
-        keys.iter().for_each(|(knob, path)| self.secret(knob, path, 0o077));
+        keys.iter().for_each(|(knob, path)| self.check_secret_file(knob, path, 0o077));
 
         if password.is_none_or(is_missing)
-            && let Some(severity) = self.need_for(Method::Password)
+            && let Some(severity) = self.severity_if_broken(AuthMethod::Password)
         {
             let place =
                 password.map_or("SEC_PASSWORD_FILE is empty".into(), |path| format!("{} is missing", path.display()));
@@ -60,7 +60,10 @@ impl Review<'_> {
             self.add((severity, "missing_key"), "SEC_PASSWORD_FILE", format!("PASSWORD cannot work: {place}."), fix);
         }
         let is_collector = self.settings.subsystem == "COLLECTOR";
-        if is_collector && keys.iter().all(|(_, path)| is_missing(path)) && self.need_for(Method::Token).is_some() {
+        if is_collector
+            && keys.iter().all(|(_, path)| is_missing(path))
+            && self.severity_if_broken(AuthMethod::Token).is_some()
+        {
             let message = "There is no signing key, so no token that workers already hold can be checked.";
             let fix =
                 "If the pool has tokens, copy its key here. Otherwise the collector makes a key at its first start.";
@@ -75,7 +78,10 @@ impl Review<'_> {
         } else {
             "SEC_TOKEN_SYSTEM_DIRECTORY"
         };
-        keyring.files(keyring.places.token_folder.as_deref()).values().for_each(|path| self.secret(knob, path, 0o077));
+        keyring
+            .files(keyring.locations.token_folder.as_deref())
+            .values()
+            .for_each(|path| self.check_secret_file(knob, path, 0o077));
         for token in self.settings.held_tokens().into_iter().flatten() {
             if token.int("exp").is_some_and(|end| end < self.now) {
                 let message = format!("A token in {} has expired.", token.string("file").unwrap_or_default());
@@ -84,18 +90,20 @@ impl Review<'_> {
         }
     }
 
-    fn certificates(&mut self, side: &Side, role: &str) {
+    fn certificates(&mut self, contexts: &TlsContextCache, role: &str) {
         let [certfile, keyfile, cafile] = ["CERTFILE", "KEYFILE", "CAFILE"].map(|end| format!("AUTH_SSL_{role}_{end}"));
         let works =
-            |(certificate, key): &(_, _)| Credential::load(Path::new(certificate), Path::new(key), self.now).is_ok();
-        let has_working_pair = side.pairs().iter().any(works);
-        let need = self.need_for(Method::Ssl).filter(|_| role == "SERVER" && self.config.is_set(&certfile));
-        for (certificate, key) in side.pairs() {
+            |(certificate, key): &(_, _)| TlsCredential::load(Path::new(certificate), Path::new(key), self.now).is_ok();
+        let has_working_pair = contexts.pairs().iter().any(works);
+        let need =
+            self.severity_if_broken(AuthMethod::Ssl).filter(|_| role == "SERVER" && self.config.is_set(&certfile));
+        for (certificate, key) in contexts.pairs() {
             // A certificate's key is often shared with a group, and HTCondor does not mind.
-            self.secret(&keyfile, key, 0o007);
-            let has_expired = self.expiry(&certfile, certificate, if has_working_pair { Warning } else { Error }, 1);
+            self.check_secret_file(&keyfile, key, 0o007);
+            let has_expired =
+                self.check_expiry(&certfile, certificate, if has_working_pair { Warning } else { Error }, 1);
             let is_closed = [certificate, key].iter().any(|path| is_closed(path));
-            if let (Some(severity), Err(why)) = (need, Credential::load(certificate, key, self.now))
+            if let (Some(severity), Err(why)) = (need, TlsCredential::load(certificate, key, self.now))
                 && !(has_working_pair || has_expired || is_closed || self.settings.bootstrap.is_some())
             {
                 let knob = if certificate.exists() { &keyfile } else { &certfile };
@@ -103,13 +111,13 @@ impl Review<'_> {
                 self.add((severity, "missing_key"), knob, format!("SSL cannot work: {why}."), fix);
             }
         }
-        if let Some(authorities) = side.authority_file() {
-            self.expiry(&cafile, authorities, Error, usize::MAX);
+        if let Some(authorities) = contexts.authority_file() {
+            self.check_expiry(&cafile, authorities, Error, usize::MAX);
         }
     }
 
     /// Of the first so many certificates of a file, the one that lasts longest counts. True if that has expired.
-    fn expiry(&mut self, knob: &str, path: &Path, severity: Severity, first: usize) -> bool {
+    fn check_expiry(&mut self, knob: &str, path: &Path, severity: Severity, first: usize) -> bool {
         let chain =
             OwnRightsReader.read(path, false).ok().and_then(|pem| X509::stack_from_pem(&pem).ok()).unwrap_or_default();
         let seconds_left = |certificate: &X509| {
@@ -131,7 +139,7 @@ impl Review<'_> {
     }
 
     /// `forbidden` are the permissions that it must not have.
-    fn secret(&mut self, knob: &str, path: &Path, forbidden: u32) {
+    fn check_secret_file(&mut self, knob: &str, path: &Path, forbidden: u32) {
         let shown = path.display();
         let file = path.metadata();
         match file {
@@ -159,13 +167,14 @@ impl Review<'_> {
     }
 
     /// How bad it is if a method does not work; `None` if the administrator has not listed it.
-    fn need_for(&self, method: Method) -> Option<Severity> {
+    fn severity_if_broken(&self, method: AuthMethod) -> Option<Severity> {
         let level =
             if self.settings.subsystem == "COLLECTOR" { AccessLevel::AdvertiseStartd } else { AccessLevel::Client };
         let methods = |level| self.settings.policy(level).map_or(&[][..], |policy| &policy.methods);
         let lists =
             |level| methods(level).contains(&method) && self.config.is_set(&self.settings.rules(level).methods_knob);
-        let is_the_only_way = lists(level) && methods(level).iter().all(|other| [method, Method::Fs].contains(other));
+        let is_the_only_way =
+            lists(level) && methods(level).iter().all(|other| [method, AuthMethod::Fs].contains(other));
         AccessLevel::ALL.into_iter().any(lists).then_some(if is_the_only_way { Error } else { Warning })
     }
 

@@ -10,28 +10,28 @@ use httparse::Status::Complete;
 use openssl::error::ErrorStack;
 use openssl::ssl::{SslConnector, SslMethod, SslVersion};
 
-use crate::tls::trust::Trust;
+use crate::tls::trust::TrustedCas;
 
-/// For all the requests of one [`Https`] together. It is less than a client waits.
-const PATIENCE: Duration = Duration::from_secs(10);
-const CONNECT_PATIENCE: Duration = Duration::from_secs(4);
+/// For all the requests of one [`HttpsClient`] together. It is less than a client waits.
+const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_ANSWER: usize = 1 << 20;
 
-pub(super) struct Https {
+pub(super) struct HttpsClient {
     connector: SslConnector,
     deadline: Instant,
 }
 
 /// A socket on which a trickle cannot outlast the deadline.
 #[derive(Debug)]
-struct Timed(TcpStream, Instant);
+struct DeadlineSocket(TcpStream, Instant);
 
-impl Https {
+impl HttpsClient {
     pub(super) fn new() -> Result<Self, ErrorStack> {
         let mut connector = SslConnector::builder(SslMethod::tls_client())?;
         connector.set_min_proto_version(Some(SslVersion::TLS1_2))?;
-        connector.set_cert_store(Trust { system: true, ..Trust::default() }.store()?);
-        Ok(Self { connector: connector.build(), deadline: Instant::now() + PATIENCE })
+        connector.set_cert_store(TrustedCas { system: true, ..TrustedCas::default() }.store()?);
+        Ok(Self { connector: connector.build(), deadline: Instant::now() + FETCH_TIMEOUT })
     }
 
     /// Redirections are not followed.
@@ -45,10 +45,10 @@ impl Https {
 
         let mut socket = Err(io::ErrorKind::AddrNotAvailable.into());
         for address in (host, port.parse::<u16>()?).to_socket_addrs()? {
-            let patience = left(self.deadline).map(|left| left.min(CONNECT_PATIENCE));
-            socket = socket.or_else(|_| TcpStream::connect_timeout(&address, patience?));
+            let timeout = left(self.deadline).map(|left| left.min(CONNECT_TIMEOUT));
+            socket = socket.or_else(|_| TcpStream::connect_timeout(&address, timeout?));
         }
-        let mut tls = self.connector.connect(host, Timed(socket?, self.deadline))?;
+        let mut tls = self.connector.connect(host, DeadlineSocket(socket?, self.deadline))?;
         let headers =
             format!("Host: {authority}\r\nUser-Agent: Eyrie\r\nAccept: application/json\r\nConnection: close");
         tls.write_all(format!("GET /{path} HTTP/1.1\r\n{headers}\r\n\r\n").as_bytes())?;
@@ -99,7 +99,7 @@ fn left(deadline: Instant) -> io::Result<Duration> {
 }
 
 fn too_slow() -> io::Error {
-    io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {} s", PATIENCE.as_secs()))
+    io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {} s", FETCH_TIMEOUT.as_secs()))
 }
 
 /// OpenSSL would take `WouldBlock` as an invitation to try again.
@@ -107,14 +107,14 @@ fn timed_out(error: io::Error) -> io::Error {
     if error.kind() == io::ErrorKind::WouldBlock { too_slow() } else { error }
 }
 
-impl Read for Timed {
+impl Read for DeadlineSocket {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         self.0.set_read_timeout(Some(left(self.1)?))?;
         self.0.read(bytes).map_err(timed_out)
     }
 }
 
-impl Write for Timed {
+impl Write for DeadlineSocket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.set_write_timeout(Some(left(self.1)?))?;
         self.0.write(bytes).map_err(timed_out)

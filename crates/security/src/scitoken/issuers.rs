@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use serde_json::Value as Json;
 use tokio::sync::watch;
 
-use super::https::Https;
-use super::key::PublicKey;
+use super::https::HttpsClient;
+use super::key::PublishedKey;
 
 /// Each has at most one fetch under way, on a thread of its own.
 const MAX_ISSUERS: usize = 128;
@@ -19,11 +19,11 @@ const KEEP_SECONDS: i64 = 4 * 86_400;
 /// Tokens that name unknown keys cause no more fetches than one in this time.
 const RETRY_SECONDS: i64 = 10;
 
-static ISSUERS: Mutex<BTreeMap<String, watch::Sender<Issuer>>> = Mutex::new(BTreeMap::new());
+static ISSUERS: Mutex<BTreeMap<String, watch::Sender<IssuerKeys>>> = Mutex::new(BTreeMap::new());
 
 #[derive(Default)]
-struct Issuer {
-    keys: Arc<[PublicKey]>,
+struct IssuerKeys {
+    keys: Arc<[PublishedKey]>,
     fetched: i64,
     tried: i64,
     is_fetching: bool,
@@ -31,8 +31,9 @@ struct Issuer {
 }
 
 /// Waits for the issuer only if the key named `id` is not at hand. `None` if the issuer has no such key.
-pub(super) async fn keys(url: &str, id: &str, now: i64) -> Result<Option<Arc<[PublicKey]>>, String> {
-    let has_key = |issuer: &Issuer| now - issuer.fetched < KEEP_SECONDS && issuer.keys.iter().any(|key| key.id == id);
+pub(super) async fn keys(url: &str, id: &str, now: i64) -> Result<Option<Arc<[PublishedKey]>>, String> {
+    let has_key =
+        |issuer: &IssuerKeys| now - issuer.fetched < KEEP_SECONDS && issuer.keys.iter().any(|key| key.id == id);
     let entry = entry(url)?;
     let must_fetch = entry.send_if_modified(|issuer| {
         let is_due = !has_key(issuer) || now - issuer.fetched >= REFRESH_SECONDS;
@@ -58,7 +59,7 @@ pub(super) async fn keys(url: &str, id: &str, now: i64) -> Result<Option<Arc<[Pu
     }
 }
 
-fn entry(url: &str) -> Result<watch::Sender<Issuer>, String> {
+fn entry(url: &str) -> Result<watch::Sender<IssuerKeys>, String> {
     let mut issuers = ISSUERS.lock();
     if !issuers.contains_key(url) && issuers.len() >= MAX_ISSUERS {
         let idle = issuers.iter().filter(|(_, issuer)| !issuer.borrow().is_fetching);
@@ -68,7 +69,7 @@ fn entry(url: &str) -> Result<watch::Sender<Issuer>, String> {
     Ok(issuers.entry(url.into()).or_default().clone())
 }
 
-fn finish(entry: &watch::Sender<Issuer>, keys: Result<Arc<[PublicKey]>, String>, now: i64) {
+fn finish(entry: &watch::Sender<IssuerKeys>, keys: Result<Arc<[PublishedKey]>, String>, now: i64) {
     entry.send_modify(|issuer| {
         (issuer.is_fetching, issuer.problem) = (false, keys.as_ref().err().cloned());
         if let Ok(keys) = keys {
@@ -77,8 +78,8 @@ fn finish(entry: &watch::Sender<Issuer>, keys: Result<Arc<[PublicKey]>, String>,
     });
 }
 
-fn fetch(issuer: &str) -> Result<Arc<[PublicKey]>, String> {
-    let https = Https::new().map_err(|error| error.to_string())?;
+fn fetch(issuer: &str) -> Result<Arc<[PublishedKey]>, String> {
+    let https = HttpsClient::new().map_err(|error| error.to_string())?;
     let get = |url: &str| {
         let body = https.get(url).map_err(|why| format!("{url:?}: {why}"))?;
         serde_json::from_slice::<Json>(&body).map_err(|_| format!("{url:?} is not JSON"))
@@ -88,5 +89,5 @@ fn fetch(issuer: &str) -> Result<Arc<[PublicKey]>, String> {
         well_known("openid-configuration").or_else(|why| well_known("oauth-authorization-server").or(Err(why)))?;
     let published = get(about["jwks_uri"].as_str().ok_or("its description has no jwks_uri")?)?;
     let keys = published["keys"].as_array().ok_or("its jwks_uri gives no list of keys")?;
-    Ok(keys.iter().take(MAX_KEYS).filter_map(PublicKey::parse).collect())
+    Ok(keys.iter().take(MAX_KEYS).filter_map(PublishedKey::parse).collect())
 }

@@ -11,18 +11,18 @@ use openssl::rsa::Rsa;
 use openssl::sign::Verifier;
 use serde_json::Value as Json;
 
-use crate::token::decode;
+use crate::token::decode_base64url;
 
-pub(super) struct PublicKey {
+pub(super) struct PublishedKey {
     pub(super) id: String,
     key: PKey<Public>,
 }
 
-impl PublicKey {
+impl PublishedKey {
     /// `None` unless it is a JSON web key for RSA, of 2048 to 8192 bits, or for P-256.
     pub(super) fn parse(jwk: &Json) -> Option<Self> {
         let number = |name: &str, most: i32| {
-            BigNum::from_slice(&decode(jwk[name].as_str()?)?).ok().filter(|number| number.num_bits() <= most)
+            BigNum::from_slice(&decode_base64url(jwk[name].as_str()?)?).ok().filter(|number| number.num_bits() <= most)
         };
         let key = match jwk["kty"].as_str()? {
             "RSA" => {

@@ -8,7 +8,7 @@ use openssl::pkey::PKey;
 use openssl::x509::{X509, X509Extension};
 
 use super::*;
-use crate::bootstrap::{draft, name, new_key};
+use crate::bootstrap::{distinguished_name, new_key, unsigned_certificate};
 
 const BY_SSL: &str = "SEC_DEFAULT_AUTHENTICATION = REQUIRED\nSEC_DEFAULT_AUTHENTICATION_METHODS = SSL
     AUTH_SSL_SERVER_USE_DEFAULT_CAS = false\nAUTH_SSL_CLIENT_USE_DEFAULT_CAS = false
@@ -16,7 +16,7 @@ const BY_SSL: &str = "SEC_DEFAULT_AUTHENTICATION = REQUIRED\nSEC_DEFAULT_AUTHENT
     AUTH_SSL_SERVER_KEYFILE = $(AUTH_SSL_AUTOGENERATE_KEYFILE)\nHOST_ALIAS = cm.test\n";
 const FIRST_USE: &str = "BOOTSTRAP_SSL_SERVER_TRUST = true";
 
-impl Host {
+impl SecuredHost {
     /// OpenSSL checks certificates by the real clock.
     fn with_ssl(config: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
@@ -35,7 +35,7 @@ impl Host {
     }
 
     /// A client that trusts this host's CA, and has a certificate from the CA of `issuer`, with proxies after it.
-    fn client(&self, issuer: &Host, proxy_policies: &[u8]) -> Host {
+    fn client(&self, issuer: &SecuredHost, proxy_policies: &[u8]) -> SecuredHost {
         let read = |name| std::fs::read(issuer.file(name)).unwrap();
         let mut signer = X509::from_pem(&read("trust_domain_ca.pem")).unwrap();
         let mut key = PKey::private_key_from_pem(&read("trust_domain_ca_privkey.pem")).unwrap();
@@ -44,7 +44,7 @@ impl Host {
         for policy in [None].into_iter().chain(proxy_policies.iter().map(Some)) {
             subject.push(("CN", if policy.is_some() { "proxy" } else { "ann" }));
             let own_key = new_key().unwrap();
-            let mut certificate = draft(&name(&subject).unwrap(), &own_key, 1).unwrap();
+            let mut certificate = unsigned_certificate(&distinguished_name(&subject).unwrap(), &own_key, 1).unwrap();
             certificate.set_issuer_name(signer.subject_name()).unwrap();
             if let Some(policy) = policy {
                 let info = [b"\x30\x0c\x30\x0a\x06\x08\x2b\x06\x01\x05\x05\x07\x15", &[*policy][..]].concat();
@@ -57,7 +57,7 @@ impl Host {
             (signer, key) = (certificate.build(), own_key);
             chain = [signer.to_pem().unwrap(), chain].concat();
         }
-        let client = Host::with_ssl(&format!(
+        let client = SecuredHost::with_ssl(&format!(
             "AUTH_SSL_CLIENT_CAFILE = {}\nAUTH_SSL_CLIENT_CERTFILE = $(ETC)/own\nAUTH_SSL_CLIENT_KEYFILE = $(ETC)/own",
             self.file("trust_domain_ca.pem").display()
         ));
@@ -70,13 +70,16 @@ impl Host {
 fn a_certificate_is_mapped_and_a_proxy_stands_for_it_only_where_allowed() {
     let inherits_all = 1;
     let independent = 2;
-    let server = Host::certified("");
+    let server = SecuredHost::certified("");
     assert_eq!(call(&server.client(&server, &[]), &server, READ, None).unwrap().user(), "ssl@unmapped");
     assert_refused(
         call(&server.client(&server, &[inherits_all]), &server, READ, None),
         "proxy certificates not allowed",
     );
-    assert_refused(call(&server.client(&Host::certified(""), &[]), &server, READ, None), "certificate is refused");
+    assert_refused(
+        call(&server.client(&SecuredHost::certified(""), &[]), &server, READ, None),
+        "certificate is refused",
+    );
 
     std::fs::write(server.file("map"), "@include more\nSSL .* nobody").unwrap();
     std::fs::write(server.file("more"), "SSL ^/O=Pool/CN=ann$ ann").unwrap();
@@ -90,25 +93,26 @@ fn a_certificate_is_mapped_and_a_proxy_stands_for_it_only_where_allowed() {
 
 #[test]
 fn a_server_may_demand_a_certificate_and_a_mapping() {
-    let server = Host::certified("AUTH_SSL_REQUIRE_CLIENT_CERTIFICATE = true\nAUTH_SSL_REQUIRE_CLIENT_MAPPING = true");
-    assert_refused(call(&Host::with_ssl(FIRST_USE), &server, READ, None), "the client has no certificate");
+    let server =
+        SecuredHost::certified("AUTH_SSL_REQUIRE_CLIENT_CERTIFICATE = true\nAUTH_SSL_REQUIRE_CLIENT_MAPPING = true");
+    assert_refused(call(&SecuredHost::with_ssl(FIRST_USE), &server, READ, None), "the client has no certificate");
     assert_refused(call(&server.client(&server, &[]), &server, READ, None), "/O=Pool/CN=ann");
 }
 
 #[test]
 fn a_client_holds_a_server_to_its_name_and_its_first_certificate() {
-    let server = Host::certified("");
-    let wary = Host::with_ssl("");
-    let trusting = Host::with_ssl(FIRST_USE);
+    let server = SecuredHost::certified("");
+    let wary = SecuredHost::with_ssl("");
+    let trusting = SecuredHost::with_ssl(FIRST_USE);
     assert_refused(call(&wary, &server, READ, None), "remove the !");
     let noted = std::fs::read_to_string(wary.file("known_hosts")).unwrap();
     std::fs::write(wary.file("known_hosts"), noted.strip_prefix('!').unwrap()).unwrap();
     assert_eq!(call(&wary, &server, READ, None).unwrap().user(), "unauthenticated@unmapped");
 
-    assert_refused(call(&trusting, &Host::certified("HOST_ALIAS = other.test"), READ, None), "is not for");
+    assert_refused(call(&trusting, &SecuredHost::certified("HOST_ALIAS = other.test"), READ, None), "is not for");
     call(&trusting, &server, READ, None).unwrap();
     trusting.security.outgoing.retain(|_| false);
-    assert_refused(call(&trusting, &Host::certified(""), READ, None), "is not the one in");
+    assert_refused(call(&trusting, &SecuredHost::certified(""), READ, None), "is not the one in");
 }
 
 #[test]
@@ -116,33 +120,33 @@ fn ssl_gives_way_to_the_next_method_however_it_fails() {
     let either = "SEC_DEFAULT_AUTHENTICATION_METHODS = SSL, CLAIMTOBE\nSEC_CLAIMTOBE_USER = carol\n";
     let demanding = format!("{either}AUTH_SSL_REQUIRE_CLIENT_CERTIFICATE = true");
     for (client, server) in [
-        (Host::with_ssl(either), Host::with_ssl(either)),
-        (Host::with_ssl(either), Host::certified(either)),
-        (Host::with_ssl(&demanding), Host::certified(either)),
-        (Host::with_ssl(&format!("{either}{FIRST_USE}")), Host::certified(&demanding)),
+        (SecuredHost::with_ssl(either), SecuredHost::with_ssl(either)),
+        (SecuredHost::with_ssl(either), SecuredHost::certified(either)),
+        (SecuredHost::with_ssl(&demanding), SecuredHost::certified(either)),
+        (SecuredHost::with_ssl(&format!("{either}{FIRST_USE}")), SecuredHost::certified(&demanding)),
     ] {
         assert_eq!(call(&client, &server, READ, None).unwrap().user(), "carol@test");
     }
-    assert_refused(call(&Host::with_ssl(""), &Host::with_ssl(""), READ, None), "SSL is not offered");
+    assert_refused(call(&SecuredHost::with_ssl(""), &SecuredHost::with_ssl(""), READ, None), "SSL is not offered");
 }
 
 #[test]
 fn daemons_with_equal_knobs_share_what_is_costly() {
-    let host = Host::certified("");
+    let host = SecuredHost::certified("");
     let one = host.security.settings();
-    let other = Host::settings(&host.folder, BY_SSL);
+    let other = SecuredHost::settings(&host.folder, BY_SSL);
     assert!(Arc::ptr_eq(&one.tls.server, &other.tls.server) && Arc::ptr_eq(&one.keyring, &other.keyring));
     assert!(Arc::ptr_eq(&one.map, &other.map) && other.create_missing_credentials().is_empty());
-    assert!(!Arc::ptr_eq(&one.tls.server, &Host::with_ssl("").security.settings().tls.server));
+    assert!(!Arc::ptr_eq(&one.tls.server, &SecuredHost::with_ssl("").security.settings().tls.server));
 }
 
 #[test]
 fn a_session_is_not_restored_once_its_ca_is_gone() {
     let now = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() as i64;
-    let mut server = Host::certified("");
+    let mut server = SecuredHost::certified("");
     call(&server.client(&server, &[]), &server, READ, None).unwrap();
     assert_eq!(server.restart(BY_SSL, now), "");
     assert_eq!(server.security.session_count(), 1);
-    std::fs::copy(Host::certified("").file("trust_domain_ca.pem"), server.file("trust_domain_ca.pem")).unwrap();
+    std::fs::copy(SecuredHost::certified("").file("trust_domain_ca.pem"), server.file("trust_domain_ca.pem")).unwrap();
     assert!(server.restart(BY_SSL, now).contains("CAs"));
 }

@@ -4,7 +4,7 @@ use eyrie_classad::{ArchiveReader, ArchiveWriter};
 
 use super::*;
 
-impl Host {
+impl SecuredHost {
     /// Gives the reasons for which sessions were not restored.
     pub(super) fn restart(&mut self, config: &str, clock: fn() -> i64) -> String {
         let saved = self.security.save_sessions();
@@ -18,9 +18,9 @@ impl Host {
     }
 }
 
-fn joined_by_token() -> (Host, Host) {
-    let server = Host::new(BY_TOKEN);
-    let client = Host::holding(&server.token(&[AccessLevel::Write], 10));
+fn joined_by_token() -> (SecuredHost, SecuredHost) {
+    let server = SecuredHost::new(BY_TOKEN);
+    let client = SecuredHost::holding(&server.token(&[AccessLevel::Write], 10));
     call(&client, &server, WRITE, None).unwrap();
     (client, server)
 }
@@ -64,8 +64,8 @@ fn a_session_in_the_clear_is_not_restored_once_protection_is_required() {
     let open = "SEC_DEFAULT_AUTHENTICATION = OPTIONAL\nSEC_DEFAULT_CRYPTO_METHODS = BLOWFISH\n\
                 SEC_DEFAULT_ENCRYPTION = OPTIONAL\nSEC_DEFAULT_INTEGRITY = OPTIONAL\n";
     for feature in ["AUTHENTICATION", "ENCRYPTION", "INTEGRITY"] {
-        let mut server = Host::new(open);
-        call(&Host::new(open), &server, WRITE, None).unwrap();
+        let mut server = SecuredHost::new(open);
+        call(&SecuredHost::new(open), &server, WRITE, None).unwrap();
         assert_eq!(server.restart(open, || NOW), "");
         assert!(server.restart(&format!("{open}SEC_WRITE_{feature} = REQUIRED"), || NOW).contains("weaker"));
     }
@@ -75,7 +75,7 @@ fn a_session_in_the_clear_is_not_restored_once_protection_is_required() {
 fn a_secret_that_was_replaced_before_the_save_still_ends_its_sessions() {
     for method in ["IDTOKENS", "PASSWORD"] {
         let config = format!("{BY_TOKEN}SEC_DEFAULT_AUTHENTICATION_METHODS = {method}");
-        let mut server = Host::new(&config);
+        let mut server = SecuredHost::new(&config);
         call(&server.trusted(&config), &server, WRITE, None).unwrap();
         assert_eq!(server.restart(&config, || NOW), "");
         let key = server.folder.path().join("keys/POOL");
@@ -90,8 +90,8 @@ fn a_new_map_file_ends_the_sessions_that_it_may_have_named() {
     let map = tempfile::NamedTempFile::new().unwrap();
     let config = format!("SEC_DEFAULT_AUTHENTICATION = REQUIRED\nCERTIFICATE_MAPFILE = {}", map.path().display());
     std::fs::write(&map, "FS .* ann").unwrap();
-    let mut server = Host::new(&config);
-    assert_eq!(call(&Host::new(""), &server, WRITE, None).unwrap().user(), "ann@test");
+    let mut server = SecuredHost::new(&config);
+    assert_eq!(call(&SecuredHost::new(""), &server, WRITE, None).unwrap().user(), "ann@test");
     assert_eq!(server.restart(&config, || NOW), "");
     std::fs::write(&map, "FS .* bob").unwrap();
     assert!(server.restart(&config, || NOW).contains("map file"));
@@ -99,9 +99,9 @@ fn a_new_map_file_ends_the_sessions_that_it_may_have_named() {
 
 #[test]
 fn the_sessions_of_the_family_and_of_capabilities_are_not_saved() {
-    let mut server = Host::new("");
+    let mut server = SecuredHost::new("");
     server.security.join_family(&ClaimId::parse(&found_family().unwrap()).unwrap()).unwrap();
-    server.security.admin_capability(&Address::of(socket(), &[]), &Table, 60).unwrap();
+    server.security.admin_capability(&Address::of(socket(), &[]), &NopCommands, 60).unwrap();
     assert_eq!(server.security.session_count(), 2);
     assert_eq!((server.restart("", || NOW).as_str(), server.security.session_count()), ("", 0));
 }

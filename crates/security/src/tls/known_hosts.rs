@@ -10,7 +10,7 @@ use eyrie_config::{BadKnob, Config};
 use nix::unistd::Uid;
 use parking_lot::Mutex;
 
-use crate::vault::read_public;
+use crate::key_reader::read_public;
 
 /// Stands for the certificate of a host that a CA vouches for.
 const BY_CA: &str = "@trusted";
@@ -24,7 +24,7 @@ pub(crate) struct KnownHosts {
     trusts_first_use: bool,
 }
 
-struct Entry {
+struct KnownHost {
     file: PathBuf,
     is_trusted: bool,
     certificate: String,
@@ -44,22 +44,22 @@ impl KnownHosts {
     }
 
     /// Not the one in the spool: whoever can write there could link it to any of root's files.
-    pub(crate) fn vault_path(&self) -> Option<&PathBuf> {
+    pub(crate) fn key_reader_path(&self) -> Option<&PathBuf> {
         self.file.as_ref()
     }
 
     /// Decides on a server. `unvouched` is the top of its chain, in DER, if no trusted CA signed that. It blocks.
-    pub(crate) fn check(&self, host: &str, unvouched: Option<&[u8]>) -> Result<(), String> {
-        if unvouched.is_none() && !self.trusts_first_use {
+    pub(crate) fn check(&self, host: &str, untrusted_root: Option<&[u8]>) -> Result<(), String> {
+        if untrusted_root.is_none() && !self.trusts_first_use {
             return Ok(());
         }
         let _alone = EDITING.lock();
         let known = self.find(host)?;
-        let Some(seen) = unvouched.map(|der| BASE64_STANDARD.encode(der)) else {
+        let Some(seen) = untrusted_root.map(|der| BASE64_STANDARD.encode(der)) else {
             // Or else an impostor's certificate would later count as this host's first.
             return if known.is_none() { self.add("", host, BY_CA).map(drop) } else { Ok(()) };
         };
-        let unvouched = |file: &Path| {
+        let untrusted_root = |file: &Path| {
             format!(
                 "no trusted CA signed the certificate of {host}; set AUTH_SSL_CLIENT_CAFILE, or check the line \
                  for it in {} and remove the !",
@@ -72,16 +72,16 @@ impl KnownHosts {
                 entry.file.display()
             )),
             Some(entry) if entry.is_trusted => Ok(()),
-            Some(entry) => Err(unvouched(&entry.file)),
+            Some(entry) => Err(untrusted_root(&entry.file)),
             None if self.trusts_first_use => self.add("", host, &seen).map(drop),
             None => Err(match self.add("!", host, &seen) {
-                Ok(file) => unvouched(file),
+                Ok(file) => untrusted_root(file),
                 Err(_) => format!("no trusted CA signed the certificate of {host}; set AUTH_SSL_CLIENT_CAFILE"),
             }),
         }
     }
 
-    fn find(&self, host: &str) -> Result<Option<Entry>, String> {
+    fn find(&self, host: &str) -> Result<Option<KnownHost>, String> {
         for file in self.files().filter(|file| file.try_exists().unwrap_or(true)) {
             let bytes = read_public(file)?;
             for line in String::from_utf8_lossy(&bytes).lines() {
@@ -89,7 +89,7 @@ impl KnownHosts {
                     && name.trim_start_matches('!').eq_ignore_ascii_case(host)
                 {
                     let is_trusted = !name.starts_with('!') && method == "SSL";
-                    return Ok(Some(Entry { file: file.into(), is_trusted, certificate: certificate.into() }));
+                    return Ok(Some(KnownHost { file: file.into(), is_trusted, certificate: certificate.into() }));
                 }
             }
         }

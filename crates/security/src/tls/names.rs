@@ -13,7 +13,7 @@ const INDEPENDENT: &[u8] = b"\x2b\x06\x01\x05\x05\x07\x15\x02";
 const EXTENSIONS_TAG: u8 = 0xa3;
 
 /// The subject of a verified chain's first certificate that is not a proxy.
-pub(crate) fn holder(chain: &StackRef<X509>) -> Result<String, String> {
+pub(crate) fn end_entity_subject(chain: &StackRef<X509>) -> Result<String, String> {
     for certificate in chain {
         let der = certificate.to_der().map_err(|error| error.to_string())?;
         let extensions = extensions(&der).ok_or("its certificate is not in DER")?;
@@ -47,7 +47,7 @@ pub(crate) fn subject(certificate: &X509Ref) -> String {
 }
 
 /// As in stock, the common name counts even when there are alternative names.
-pub(crate) fn is_for(certificate: &X509Ref, host: &str) -> bool {
+pub(crate) fn is_for_host(certificate: &X509Ref, host: &str) -> bool {
     let address = host.parse().ok().map(|address| match address {
         IpAddr::V4(address) => address.octets().to_vec(),
         IpAddr::V6(address) => address.octets().to_vec(),
@@ -110,8 +110,13 @@ mod tests {
 
     #[test]
     fn a_slash_in_a_value_cannot_pass_for_another_field() {
-        use crate::bootstrap::{draft, name, new_key};
-        let made = draft(&name(&[("O", "Pool/CN=admin"), ("CN", "é")]).unwrap(), &new_key().unwrap(), 1).unwrap();
+        use crate::bootstrap::{distinguished_name, new_key, unsigned_certificate};
+        let made = unsigned_certificate(
+            &distinguished_name(&[("O", "Pool/CN=admin"), ("CN", "é")]).unwrap(),
+            &new_key().unwrap(),
+            1,
+        )
+        .unwrap();
         assert_eq!(subject(&made.build()), r"/O=Pool\/CN=admin/CN=\xC3\xA9");
     }
 }

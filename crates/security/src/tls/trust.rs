@@ -7,7 +7,7 @@ use openssl::x509::X509;
 use openssl::x509::store::{X509Store, X509StoreBuilder, X509StoreRef};
 use tracing::warn;
 
-use crate::vault::{KeyReader, OwnRightsReader, read_public, vault};
+use crate::key_reader::{KeyReader, OwnRightsReader, key_reader, read_public};
 
 /// OpenSSL is built into Eyrie, so it does not know where this distribution keeps its bundle.
 const BUNDLES: [&str; 4] = [
@@ -18,14 +18,14 @@ const BUNDLES: [&str; 4] = [
 ];
 
 #[derive(Clone, Default, PartialEq)]
-pub(crate) struct Trust {
+pub(crate) struct TrustedCas {
     /// The last that can be read counts, as in stock.
     pub(crate) files: Vec<PathBuf>,
     pub(crate) folders: Vec<PathBuf>,
     pub(crate) system: bool,
 }
 
-impl Trust {
+impl TrustedCas {
     pub(crate) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
         self.files.iter().chain(&self.folders)
     }
@@ -37,7 +37,7 @@ impl Trust {
         if let Some(path) = self.files.last().filter(|_| trusted.is_empty()) {
             warn!("no CA can be read from {}; certificates that depend on it are refused", path.display());
         }
-        trusted.extend(hashed(vault(), &self.folders));
+        trusted.extend(hashed(key_reader(), &self.folders));
         if self.system {
             let bundle = std::env::var_os("SSL_CERT_FILE").map(PathBuf::from);
             let bundle = bundle.or_else(|| BUNDLES.map(PathBuf::from).into_iter().find(|path| path.exists()));
@@ -54,7 +54,7 @@ impl Trust {
 }
 
 /// It changes when a CA comes or goes, and not with their order.
-pub(crate) fn digest(store: &X509StoreRef) -> [u8; 32] {
+pub(crate) fn digest_of_cas(store: &X509StoreRef) -> [u8; 32] {
     let mut all = Vec::from_iter(store.all_certificates().iter().filter_map(|authority| authority.to_der().ok()));
     all.sort();
     openssl::sha::sha256(&all.concat())

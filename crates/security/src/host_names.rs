@@ -12,39 +12,39 @@ use tokio::sync::Semaphore;
 
 const KEEP_SECONDS: i64 = 3600;
 const RETRY_SECONDS: i64 = 60;
-const MAX_KEPT: usize = 500_000;
-const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_CACHED: usize = 500_000;
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The resolver blocks a thread for each question.
 static LOOKUPS: HostLocal<Semaphore> = HostLocal::new(|| Semaphore::new(64));
 
 #[derive(Default)]
-pub(crate) struct Hosts {
-    known: Mutex<SipHashMap<IpAddr, Known>>,
+pub(crate) struct HostNameCache {
+    known: Mutex<SipHashMap<IpAddr, CachedHostNames>>,
 }
 
-struct Known {
+struct CachedHostNames {
     until: i64,
     names: Arc<[String]>,
 }
 
-impl Hosts {
+impl HostNameCache {
     /// In lower case. `None` if the resolver did not answer in time.
     pub(crate) async fn names(&self, ip: IpAddr, now: i64) -> Option<Arc<[String]>> {
         if let Some(known) = self.known.lock().get(&ip).filter(|known| now < known.until) {
             return Some(known.names.clone());
         }
         let lookup = async {
-            let turn = LOOKUPS.acquire().await.ok()?;
-            eyrie_host::spawn_blocking(move || (confirmed_name(ip), turn).0).await.ok()
+            let permit = LOOKUPS.acquire().await.ok()?;
+            eyrie_host::spawn_blocking(move || (confirmed_name(ip), permit).0).await.ok()
         };
-        let names: Arc<[String]> = tokio::time::timeout(PATIENCE, lookup).await.ok()??.into_iter().collect();
+        let names: Arc<[String]> = tokio::time::timeout(LOOKUP_TIMEOUT, lookup).await.ok()??.into_iter().collect();
         let mut known = self.known.lock();
-        if known.len() >= MAX_KEPT {
+        if known.len() >= MAX_CACHED {
             known.clear();
         }
         let until = now + if names.is_empty() { RETRY_SECONDS } else { KEEP_SECONDS };
-        known.insert(ip, Known { until, names: names.clone() });
+        known.insert(ip, CachedHostNames { until, names: names.clone() });
         Some(names)
     }
 
@@ -54,7 +54,7 @@ impl Hosts {
 }
 
 /// It blocks. Every level of every daemon asks for the same names, so answers are kept while a config is read.
-pub(crate) fn addresses(name: &str) -> Vec<IpAddr> {
+pub(crate) fn addresses_of(name: &str) -> Vec<IpAddr> {
     const PAUSE: Duration = Duration::from_secs(3);
     const OLDEST: Duration = Duration::from_secs(60);
     type Answers = BTreeMap<String, (Instant, Vec<IpAddr>)>;

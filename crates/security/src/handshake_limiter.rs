@@ -14,26 +14,26 @@ use tokio::sync::Semaphore;
 use crate::AccessLevel;
 
 /// So few cannot starve anything, and are spared the cost of taking turns.
-const FEW: usize = 16;
+const UNLIMITED_HANDSHAKES: usize = 16;
 
 /// Apart, so that a query never queues behind a storm of workers.
-static WORKERS: HostLocal<Lane> = HostLocal::new(Lane::of_half_the_cores);
-static OTHERS: HostLocal<Lane> = HostLocal::new(Lane::of_half_the_cores);
+static WORKER_HANDSHAKES: HostLocal<HandshakeLimiter> = HostLocal::new(HandshakeLimiter::of_half_the_cores);
+static OTHER_HANDSHAKES: HostLocal<HandshakeLimiter> = HostLocal::new(HandshakeLimiter::of_half_the_cores);
 
-pub(crate) struct Lane {
-    under_way: AtomicUsize,
+pub(crate) struct HandshakeLimiter {
+    in_progress: AtomicUsize,
     /// Lets only a few new handshakes queue for a turn. Those that have begun thus finish, rather than all time out.
     entry: Semaphore,
     turns: Semaphore,
 }
 
-struct UnderWay<'a>(&'a AtomicUsize);
+struct HandshakeInProgress<'a>(&'a AtomicUsize);
 
-impl Lane {
+impl HandshakeLimiter {
     pub(crate) fn for_levels(levels: &[AccessLevel]) -> &'static Self {
         let is_worker =
             levels.iter().any(|level| matches!(level, AccessLevel::AdvertiseStartd | AccessLevel::AdvertiseMaster));
-        if is_worker { &WORKERS } else { &OTHERS }
+        if is_worker { &WORKER_HANDSHAKES } else { &OTHER_HANDSHAKES }
     }
 
     fn of_half_the_cores() -> Self {
@@ -41,18 +41,18 @@ impl Lane {
     }
 
     fn new(width: usize) -> Self {
-        Self { under_way: AtomicUsize::new(0), entry: Semaphore::new(width), turns: Semaphore::new(width) }
+        Self { in_progress: AtomicUsize::new(0), entry: Semaphore::new(width), turns: Semaphore::new(width) }
     }
 
     /// `None` if it could not begin within `patience`.
-    pub(crate) async fn run<F: Future>(&self, patience: Duration, mut work: Pin<&mut F>) -> Option<F::Output> {
-        let is_crowded = self.under_way.fetch_add(1, Relaxed) >= FEW;
-        let _under_way = UnderWay(&self.under_way);
+    pub(crate) async fn run<F: Future>(&self, max_wait: Duration, mut work: Pin<&mut F>) -> Option<F::Output> {
+        let is_crowded = self.in_progress.fetch_add(1, Relaxed) >= UNLIMITED_HANDSHAKES;
+        let _in_progress = HandshakeInProgress(&self.in_progress);
         let mut entry =
-            if is_crowded { Some(tokio::time::timeout(patience, self.entry.acquire()).await.ok()?) } else { None };
+            if is_crowded { Some(tokio::time::timeout(max_wait, self.entry.acquire()).await.ok()?) } else { None };
         loop {
             let mut turn = None;
-            if self.under_way.load(Relaxed) > FEW {
+            if self.in_progress.load(Relaxed) > UNLIMITED_HANDSHAKES {
                 turn = Some(self.turns.acquire().await);
                 // Whatever else is ready runs first, and other handshakes find the turn taken.
                 tokio::task::yield_now().await;
@@ -70,7 +70,7 @@ impl Lane {
     }
 }
 
-impl Drop for UnderWay<'_> {
+impl Drop for HandshakeInProgress<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Relaxed);
     }
@@ -90,11 +90,11 @@ mod tests {
     const STORM: usize = 2000;
 
     fn storm<F: Future<Output = ()> + Send + 'static>(handshake: impl Fn() -> F) -> JoinSet<Option<()>> {
-        let lane = Arc::new(Lane::new(1));
+        let limiter = Arc::new(HandshakeLimiter::new(1));
         let start = |_| {
-            let lane = lane.clone();
+            let limiter = limiter.clone();
             let work = handshake();
-            async move { lane.run(DAY, pin!(work)).await }
+            async move { limiter.run(DAY, pin!(work)).await }
         };
         (0..STORM).map(start).collect()
     }
@@ -128,9 +128,9 @@ mod tests {
 
     #[tokio::test]
     async fn a_newcomer_that_gets_no_turn_is_shed() {
-        let lane = Lane::new(0);
-        assert_eq!(lane.run(Duration::ZERO, pin!(async {})).await, Some(()));
-        lane.under_way.store(FEW, Relaxed);
-        assert_eq!(lane.run(Duration::ZERO, pin!(async {})).await, None);
+        let limiter = HandshakeLimiter::new(0);
+        assert_eq!(limiter.run(Duration::ZERO, pin!(async {})).await, Some(()));
+        limiter.in_progress.store(UNLIMITED_HANDSHAKES, Relaxed);
+        assert_eq!(limiter.run(Duration::ZERO, pin!(async {})).await, None);
     }
 }

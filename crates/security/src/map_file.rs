@@ -8,16 +8,16 @@ use eyrie_config::{BadKnob, Config};
 use eyrie_host::hash::SipHashMap;
 use pcre2::bytes::{Regex, RegexBuilder};
 
-use crate::method::Method;
-use crate::shared::Shared;
-use crate::vault::{read_public, vault};
+use crate::key_reader::{key_reader, read_public};
+use crate::method::AuthMethod;
+use crate::shared::SharedByKnobs;
 
 const KNOB: &str = "CERTIFICATE_MAPFILE";
 
 #[derive(Default)]
-pub(crate) struct Map {
+pub(crate) struct MapFile {
     /// By method, in upper case.
-    rules: SipHashMap<String, Vec<Rule>>,
+    rules: SipHashMap<String, Vec<MapRule>>,
     /// The files and folders that it was read from.
     pub(crate) paths: Vec<PathBuf>,
     /// Of all that the files say.
@@ -26,7 +26,7 @@ pub(crate) struct Map {
 
 /// What the files say now. Only if that is new are they parsed.
 #[derive(Default, PartialEq)]
-struct Text {
+struct MapFileText {
     literal: bool,
     /// Whether each name stands for all that start with it.
     prefixes: bool,
@@ -35,7 +35,7 @@ struct Text {
     runs: Vec<(PathBuf, usize, String)>,
 }
 
-enum Rule {
+enum MapRule {
     Pattern(Regex, String),
     /// A run of literal names, which may be long.
     Names(SipHashMap<String, String>),
@@ -44,7 +44,7 @@ enum Rule {
 }
 
 /// One of a daemon's ClassAd user maps, whose lines have `*` for a method.
-pub struct UserMap(Map);
+pub struct UserMap(MapFile);
 
 impl UserMap {
     /// It is empty unless `<subsystem>_CLASSAD_USER_MAP_NAMES` lists it.
@@ -54,10 +54,10 @@ impl UserMap {
             .iter()
             .any(|listed| listed.eq_ignore_ascii_case(name))
         {
-            return Ok(Self(Map::default()));
+            return Ok(Self(MapFile::default()));
         }
         let prefixes = config.optional(&format!("CLASSAD_USER_MAP_PREFIX_{name}"))?.unwrap_or(false);
-        let mut text = Text { literal: true, prefixes, ..Text::default() };
+        let mut text = MapFileText { literal: true, prefixes, ..MapFileText::default() };
         let mut knob = format!("CLASSAD_USER_MAPFILE_{name}");
         if let Some(path) = config.optional::<PathBuf>(&knob)? {
             text.add_file(&path, true).map_err(|problem| config.bad(&knob, problem))?;
@@ -65,7 +65,7 @@ impl UserMap {
             knob = format!("CLASSAD_USER_MAPDATA_{name}");
             text.runs.extend(config.optional(&knob)?.map(|lines| ("its value".into(), 1, lines)));
         }
-        Map::parse(&text).map(Self).map_err(|problem| config.bad(&knob, problem))
+        MapFile::parse(&text).map(Self).map_err(|problem| config.bad(&knob, problem))
     }
 
     pub fn get(&self, name: &str) -> Option<String> {
@@ -77,10 +77,11 @@ impl UserMap {
     }
 }
 
-impl Map {
+impl MapFile {
     pub(crate) fn read(config: &Config) -> Result<Arc<Self>, BadKnob> {
-        static MAPS: Shared<Text, Map> = Shared::new();
-        let mut text = Text { literal: config.boolean("CERTIFICATE_MAPFILE_ASSUME_HASH_KEYS")?, ..Text::default() };
+        static MAPS: SharedByKnobs<MapFileText, MapFile> = SharedByKnobs::new();
+        let mut text =
+            MapFileText { literal: config.boolean("CERTIFICATE_MAPFILE_ASSUME_HASH_KEYS")?, ..MapFileText::default() };
         let path = config.optional::<PathBuf>(KNOB)?;
         text.paths.extend(path.clone());
         // Packaged configs name a map file that is often never written, which stock takes as empty.
@@ -91,7 +92,7 @@ impl Map {
     }
 
     /// A user without a domain gets `domain`.
-    pub(crate) fn user(&self, method: Method, name: &str, domain: &str) -> Option<String> {
+    pub(crate) fn user(&self, method: AuthMethod, name: &str, domain: &str) -> Option<String> {
         let user = self.find(method.name(), name)?;
         Some(if user.contains('@') { user } else { format!("{user}@{domain}") })
     }
@@ -99,12 +100,12 @@ impl Map {
     /// The first line that fits decides.
     fn find(&self, method: &str, name: &str) -> Option<String> {
         self.rules.get(method)?.iter().find_map(|rule| match rule {
-            Rule::Names(names) => names.get(name).cloned(),
-            Rule::Prefixes(prefixes) => {
+            MapRule::Names(names) => names.get(name).cloned(),
+            MapRule::Prefixes(prefixes) => {
                 let fitting = prefixes.iter().rev().filter(|(prefix, _)| name.starts_with(prefix));
                 fitting.max_by_key(|(prefix, _)| prefix.len()).map(|(_, user)| user.clone())
             }
-            Rule::Pattern(pattern, user) => {
+            MapRule::Pattern(pattern, user) => {
                 let groups = pattern.captures(name.as_bytes()).ok()??;
                 let mut pieces = user.split('\\');
                 let start = pieces.next().unwrap_or_default().to_string();
@@ -122,7 +123,7 @@ impl Map {
         })
     }
 
-    fn parse(text: &Text) -> Result<Self, String> {
+    fn parse(text: &MapFileText) -> Result<Self, String> {
         let mut map = Self { paths: text.paths.clone(), digest: text.digest(), ..Self::default() };
         for (path, first, lines) in &text.runs {
             let lines = (*first..).zip(lines.lines().map(str::trim));
@@ -133,12 +134,12 @@ impl Map {
         Ok(map)
     }
 
-    fn add_line(&mut self, line: &str, &Text { literal, prefixes, .. }: &Text) -> Result<(), String> {
-        let (method, rest) = field(line);
+    fn add_line(&mut self, line: &str, &MapFileText { literal, prefixes, .. }: &MapFileText) -> Result<(), String> {
+        let (method, rest) = next_field(line);
         let slashed = literal && !prefixes && rest.trim_start().starts_with('/');
-        let (pattern, rest) = if slashed { quoted(&rest.trim_start()[1..], '/') } else { field(rest) };
+        let (pattern, rest) = if slashed { quoted(&rest.trim_start()[1..], '/') } else { next_field(rest) };
         let (flags, rest) = rest.split_at(if slashed { rest.find([' ', '\t']).unwrap_or(0) } else { 0 });
-        let (user, _) = field(rest);
+        let (user, _) = next_field(rest);
         if user.is_empty() {
             return Err("expected a method, a name or pattern, and a user".into());
         }
@@ -147,18 +148,18 @@ impl Map {
             _ if slashed || !literal => {
                 let pattern = if flags.contains('U') { format!("(?U){pattern}") } else { pattern };
                 let regex = RegexBuilder::new().caseless(flags.contains('i')).build(&pattern);
-                rules.push(Rule::Pattern(regex.map_err(|error| error.to_string())?, user));
+                rules.push(MapRule::Pattern(regex.map_err(|error| error.to_string())?, user));
             }
-            Some(Rule::Prefixes(run)) => run.push((pattern, user)),
-            _ if prefixes => rules.push(Rule::Prefixes(vec![(pattern, user)])),
-            Some(Rule::Names(names)) => _ = names.entry(pattern).or_insert(user),
-            _ => rules.push(Rule::Names(SipHashMap::from_iter([(pattern, user)]))),
+            Some(MapRule::Prefixes(run)) => run.push((pattern, user)),
+            _ if prefixes => rules.push(MapRule::Prefixes(vec![(pattern, user)])),
+            Some(MapRule::Names(names)) => _ = names.entry(pattern).or_insert(user),
+            _ => rules.push(MapRule::Names(SipHashMap::from_iter([(pattern, user)]))),
         }
         Ok(())
     }
 }
 
-impl Text {
+impl MapFileText {
     fn digest(&self) -> [u8; 32] {
         let mut digest = openssl::sha::Sha256::new();
         digest.update(&[self.literal.into()]);
@@ -181,7 +182,7 @@ impl Text {
                 continue;
             };
             self.runs.push(std::mem::replace(&mut run, (path.into(), number + 1, String::new())));
-            let included = self.include(path.with_file_name("").join(field(other).0));
+            let included = self.include(path.with_file_name("").join(next_field(other).0));
             included.map_err(|why| format!("{}: line {number}: {why}", path.display()))?;
         }
         self.runs.push(run);
@@ -190,7 +191,7 @@ impl Text {
 
     fn include(&mut self, path: PathBuf) -> Result<(), String> {
         self.paths.push(path.clone());
-        let mut names = vault().list(&path);
+        let mut names = key_reader().list(&path);
         if names.is_empty() && !path.is_dir() {
             return self.add_file(&path, false);
         }
@@ -201,7 +202,7 @@ impl Text {
 }
 
 /// The next word or quoted text, and what follows it.
-fn field(text: &str) -> (String, &str) {
+fn next_field(text: &str) -> (String, &str) {
     let text = text.trim_start();
     match text.strip_prefix('"') {
         Some(inner) => quoted(inner, '"'),

@@ -21,20 +21,20 @@ pub trait KeyReader: Send + Sync {
 /// Reads with this process's own rights.
 pub struct OwnRightsReader;
 
-static VAULT: OnceLock<Box<dyn KeyReader>> = OnceLock::new();
+static KEY_READER: OnceLock<Box<dyn KeyReader>> = OnceLock::new();
 
 /// For a process that is about to give up root: from now on `vault` reads its keys for it.
-pub fn use_vault(vault: Box<dyn KeyReader>) {
-    let _ = VAULT.set(vault);
+pub fn use_vault(key_reader: Box<dyn KeyReader>) {
+    let _ = KEY_READER.set(key_reader);
 }
 
-pub(crate) fn vault() -> &'static dyn KeyReader {
-    VAULT.get().map_or(&OwnRightsReader, Box::as_ref)
+pub(crate) fn key_reader() -> &'static dyn KeyReader {
+    KEY_READER.get().map_or(&OwnRightsReader, Box::as_ref)
 }
 
 /// For files that are seldom closed to this process, and may be large.
 pub(crate) fn read_public(path: &Path) -> Result<Vec<u8>, String> {
-    OwnRightsReader.read(path, false).or_else(|_| vault().read(path, false))
+    OwnRightsReader.read(path, false).or_else(|_| key_reader().read(path, false))
 }
 
 impl KeyReader for OwnRightsReader {

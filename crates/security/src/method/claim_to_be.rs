@@ -3,31 +3,31 @@
 use eyrie_wire::Stream;
 use nix::unistd::{Uid, User};
 
-use super::{Attempt, Method, Outcome};
+use super::{AuthMethod, Authenticator, MethodOutcome};
 use crate::SecurityError;
-use crate::peer::{Identity, Proof};
+use crate::peer::{IdentityProof, PeerIdentity};
 
 const YES: i64 = 1;
 const ANONYMOUS: &str = "CONDOR_ANONYMOUS_USER";
 const MAX_NAME: usize = 256;
 
-pub(crate) struct ClaimToBe {
+pub(crate) struct ClaimToBeSettings {
     /// Whom to claim to be, in place of this process's user.
     pub(crate) user: Option<String>,
     pub(crate) with_domain: bool,
 }
 
 pub(super) async fn serve(
-    attempt: &Attempt<'_>,
+    authenticator: &Authenticator<'_>,
     stream: &mut Stream,
-    method: Method,
-) -> Result<Outcome, SecurityError> {
-    let settings = attempt.settings;
-    let domain = &attempt.settings.uid_domain;
+    method: AuthMethod,
+) -> Result<MethodOutcome, SecurityError> {
+    let settings = authenticator.settings;
+    let domain = &authenticator.settings.uid_domain;
     let identity = |name: &str, unmapped: String| {
-        Identity::new(settings.map.user(method, name, domain).unwrap_or(unmapped), Proof::Method(method))
+        PeerIdentity::new(settings.map.user(method, name, domain).unwrap_or(unmapped), IdentityProof::Method(method))
     };
-    if method == Method::Anonymous {
+    if method == AuthMethod::Anonymous {
         stream.send(stream.message().int(YES)).await?;
         return Ok(Ok(identity(ANONYMOUS, ANONYMOUS.into())));
     }
@@ -50,12 +50,12 @@ pub(super) async fn serve(
 }
 
 pub(super) async fn request(
-    attempt: &Attempt<'_>,
+    authenticator: &Authenticator<'_>,
     stream: &mut Stream,
-    method: Method,
-) -> Result<Outcome, SecurityError> {
-    let settings = attempt.settings;
-    if method == Method::ClaimToBe {
+    method: AuthMethod,
+) -> Result<MethodOutcome, SecurityError> {
+    let settings = authenticator.settings;
+    if method == AuthMethod::ClaimToBe {
         let own = || match &settings.fs.root_is {
             Some(condor) if Uid::current().is_root() => Some(condor.clone()),
             _ => User::from_uid(Uid::current()).ok().flatten().map(|user| user.name),
@@ -68,5 +68,5 @@ pub(super) async fn request(
         stream.send(stream.message().int(YES).string(&name)).await?;
     }
     let is_accepted = stream.receive().await?.int()? == YES;
-    Ok(is_accepted.then(Identity::unknown).ok_or("the server refused it; its log says why".into()))
+    Ok(is_accepted.then(PeerIdentity::unauthenticated).ok_or("the server refused it; its log says why".into()))
 }

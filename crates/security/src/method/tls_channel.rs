@@ -21,46 +21,46 @@ const MAX_FRAME: usize = 256 << 10;
 /// Signing takes a millisecond, so it runs off the I/O threads and leaves them a core.
 static SIGNERS: HostLocal<Semaphore> = HostLocal::new(|| Semaphore::new(eyrie_host::process::cores().max(2) - 1));
 
-pub(super) struct Tunnel<'a> {
+pub(super) struct TlsChannel<'a> {
     stream: &'a mut Stream,
-    tls: SslStream<Records>,
+    tls: SslStream<TlsRecords>,
 }
 
-pub(super) enum Failure {
+pub(super) enum TlsChannelError {
     /// Both ends know, and the next method can follow.
     Refused(String),
     Wire(WireError),
 }
 
 #[derive(Default)]
-struct Records {
+struct TlsRecords {
     received: VecDeque<u8>,
     to_send: Vec<u8>,
 }
 
-impl<'a> Tunnel<'a> {
-    pub(super) async fn accept(stream: &'a mut Stream, ssl: Result<Ssl, String>) -> Result<Self, Failure> {
+impl<'a> TlsChannel<'a> {
+    pub(super) async fn accept(stream: &'a mut Stream, ssl: Result<Ssl, String>) -> Result<Self, TlsChannelError> {
         stream.send(stream.message().int(if ssl.is_ok() { READY } else { BROKEN })).await?;
         let theirs = stream.receive().await?.int()?;
-        let mut ssl = ssl.map_err(Failure::Refused)?;
+        let mut ssl = ssl.map_err(TlsChannelError::Refused)?;
         if theirs != READY {
-            return Err(Failure::Refused("the client lacks its certificate, key, CA or token".into()));
+            return Err(TlsChannelError::Refused("the client lacks its certificate, key, CA or token".into()));
         }
         ssl.set_accept_state();
-        let mut tunnel = Self { stream, tls: SslStream::new(ssl, Records::default())? };
-        let theirs = tunnel.hear().await?;
-        tunnel.shake(theirs).await
+        let mut channel = Self { stream, tls: SslStream::new(ssl, TlsRecords::default())? };
+        let theirs = channel.receive_frame().await?;
+        channel.handshake(theirs).await
     }
 
-    pub(super) async fn connect(stream: &'a mut Stream, ssl: Result<Ssl, String>) -> Result<Self, Failure> {
+    pub(super) async fn connect(stream: &'a mut Stream, ssl: Result<Ssl, String>) -> Result<Self, TlsChannelError> {
         let theirs = stream.receive().await?.int()?;
         stream.send(stream.message().int(if ssl.is_ok() { READY } else { BROKEN })).await?;
-        let mut ssl = ssl.map_err(Failure::Refused)?;
+        let mut ssl = ssl.map_err(TlsChannelError::Refused)?;
         if theirs != READY {
-            return Err(Failure::Refused("the server cannot load its certificate".into()));
+            return Err(TlsChannelError::Refused("the server cannot load its certificate".into()));
         }
         ssl.set_connect_state();
-        Self { stream, tls: SslStream::new(ssl, Records::default())? }.shake(WANTS_MORE).await
+        Self { stream, tls: SslStream::new(ssl, TlsRecords::default())? }.handshake(WANTS_MORE).await
     }
 
     pub(super) fn ssl(&self) -> &SslRef {
@@ -68,17 +68,21 @@ impl<'a> Tunnel<'a> {
     }
 
     /// Takes a turn: sends `bytes` if all is well, and otherwise quits.
-    pub(super) async fn answer<T>(&mut self, verdict: Result<T, String>, bytes: &[u8]) -> Result<T, Failure> {
+    pub(super) async fn send_turn<T>(
+        &mut self,
+        verdict: Result<T, String>,
+        bytes: &[u8],
+    ) -> Result<T, TlsChannelError> {
         if verdict.is_ok() {
             self.tls.write_all(bytes).map_err(WireError::from)?;
         }
-        self.say(if verdict.is_ok() { FINISHED } else { QUITTING }).await?;
-        verdict.map_err(Failure::Refused)
+        self.send_frame(if verdict.is_ok() { FINISHED } else { QUITTING }).await?;
+        verdict.map_err(TlsChannelError::Refused)
     }
 
     /// What the other end sends in its turn.
-    pub(super) async fn listen(&mut self) -> Result<Vec<u8>, Failure> {
-        if self.hear().await? != FINISHED {
+    pub(super) async fn receive_turn(&mut self) -> Result<Vec<u8>, TlsChannelError> {
+        if self.receive_frame().await? != FINISHED {
             return Err(WireError::Malformed("an SSL status that is out of turn").into());
         }
         let mut bytes = Vec::new();
@@ -89,7 +93,7 @@ impl<'a> Tunnel<'a> {
     }
 
     /// It is our turn. Ends once both have said that they have finished.
-    async fn shake(mut self, mut theirs: i64) -> Result<Self, Failure> {
+    async fn handshake(mut self, mut theirs: i64) -> Result<Self, TlsChannelError> {
         for _ in 0..MAX_TURNS {
             let turn = SIGNERS.acquire().await;
             let mut tls = self.tls;
@@ -101,13 +105,13 @@ impl<'a> Tunnel<'a> {
                 Ok(()) => FINISHED,
                 Err(error) if error.code() == ErrorCode::WANT_READ => WANTS_MORE,
                 Err(error) => {
-                    self.say(QUITTING).await?;
-                    return Err(Failure::Refused(self.explain(&error)));
+                    self.send_frame(QUITTING).await?;
+                    return Err(TlsChannelError::Refused(self.explain(&error)));
                 }
             };
-            self.say(ours).await?;
+            self.send_frame(ours).await?;
             if (ours, theirs) != (FINISHED, FINISHED) {
-                theirs = self.hear().await?;
+                theirs = self.receive_frame().await?;
             }
             if (ours, theirs) == (FINISHED, FINISHED) {
                 return Ok(self);
@@ -116,12 +120,12 @@ impl<'a> Tunnel<'a> {
         Err(WireError::Malformed("a TLS handshake that does not end").into())
     }
 
-    async fn say(&mut self, status: i64) -> Result<(), WireError> {
+    async fn send_frame(&mut self, status: i64) -> Result<(), WireError> {
         let records = std::mem::take(&mut self.tls.get_mut().to_send);
         self.stream.send(self.stream.message().int(status).blob(&records)).await
     }
 
-    async fn hear(&mut self) -> Result<i64, Failure> {
+    async fn receive_frame(&mut self) -> Result<i64, TlsChannelError> {
         let mut frame = self.stream.receive().await?;
         let status = frame.int()?;
         let records = frame.blob()?;
@@ -131,7 +135,7 @@ impl<'a> Tunnel<'a> {
         }
         received.extend(records);
         match status {
-            QUITTING | BROKEN => Err(Failure::Refused(match self.ssl().is_server() {
+            QUITTING | BROKEN => Err(TlsChannelError::Refused(match self.ssl().is_server() {
                 true => "the client does not trust this host's certificate, or knows the host by another name".into(),
                 false => "the server refused our certificate, or wants one; its log says why".into(),
             })),
@@ -140,24 +144,24 @@ impl<'a> Tunnel<'a> {
     }
 
     fn explain(&self, error: &ssl::Error) -> String {
-        let (them, us) = if self.ssl().is_server() { ("client", "SERVER") } else { ("server", "CLIENT") };
+        let (them, local) = if self.ssl().is_server() { ("client", "SERVER") } else { ("server", "CLIENT") };
         match self.ssl().verify_result() {
             X509VerifyResult::OK => {
                 let reason = error.ssl_error().and_then(|stack| stack.errors().first()?.reason());
                 format!("TLS failed: {}", reason.unwrap_or("no reason given"))
             }
-            why => format!("the {them}'s certificate is refused: {why}; check it, and the AUTH_SSL_{us}_CA* knobs"),
+            why => format!("the {them}'s certificate is refused: {why}; check it, and the AUTH_SSL_{local}_CA* knobs"),
         }
     }
 }
 
-impl Read for Records {
+impl Read for TlsRecords {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         if self.received.is_empty() { Err(io::ErrorKind::WouldBlock.into()) } else { self.received.read(bytes) }
     }
 }
 
-impl Write for Records {
+impl Write for TlsRecords {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.to_send.write(bytes)
     }
@@ -167,7 +171,7 @@ impl Write for Records {
     }
 }
 
-impl<E: Into<WireError>> From<E> for Failure {
+impl<E: Into<WireError>> From<E> for TlsChannelError {
     fn from(error: E) -> Self {
         Self::Wire(error.into())
     }

@@ -4,35 +4,35 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 
-use crate::hosts::addresses;
+use crate::host_names::addresses_of;
 
-pub(crate) struct List {
+pub(crate) struct AccessList {
     pub(crate) knob: String,
-    entries: Vec<Entry>,
+    entries: Vec<AccessEntry>,
 }
 
-struct Entry {
+struct AccessEntry {
     /// In lower case, as is a host name.
     user: String,
-    host: Host,
+    host: HostPattern,
 }
 
 #[derive(Clone)]
-enum Host {
+enum HostPattern {
     Any,
     Network(IpNet),
     Name(String),
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Verdict {
+pub(crate) enum ListMatch {
     Listed,
     Unlisted,
     /// Only the peer's host names can tell.
-    AskNames,
+    NeedsHostNames,
 }
 
-impl List {
+impl AccessList {
     pub(crate) fn unset(knob: String) -> Self {
         Self { knob, entries: Vec::new() }
     }
@@ -44,13 +44,13 @@ impl List {
         let mut problems = Vec::new();
         for word in words {
             let lower = word.to_ascii_lowercase();
-            let (user, host) = split(&lower);
+            let (user, host) = split_user_and_host(&lower);
             if word.starts_with('+') {
                 problems.push(format!("{word} is a netgroup, which Eyrie cannot check; list its members instead"));
                 continue;
             }
             // Stock never matches such an entry, so it must not start to admit anyone.
-            if !denies && !(is_stock_pattern(user) && (is_stock_pattern(host) || network(host).is_some())) {
+            if !denies && !(is_stock_pattern(user) && (is_stock_pattern(host) || parse_network(host).is_some())) {
                 problems.push(format!("{word} has a second * that is not at the end of the name"));
                 continue;
             }
@@ -59,9 +59,9 @@ impl List {
                 (_, Some(domain)) if pool_alias => Some(format!("condor@{domain}")),
                 _ => None,
             };
-            for host in hosts(host) {
+            for host in host_patterns(host) {
                 let users = alias.iter().map(String::as_str).chain([user]);
-                entries.extend(users.map(|user| Entry { user: user.into(), host: host.clone() }));
+                entries.extend(users.map(|user| AccessEntry { user: user.into(), host: host.clone() }));
             }
         }
         (Self { knob: knob.into(), entries }, problems)
@@ -69,42 +69,46 @@ impl List {
 
     /// Whether it lists the user on some host; for `None`, any user.
     pub(crate) fn may_list(&self, user: Option<&str>) -> bool {
-        self.entries.iter().any(|entry| user.is_none_or(|user| glob(&entry.user, &user.to_ascii_lowercase())))
+        self.entries
+            .iter()
+            .any(|entry| user.is_none_or(|user| matches_wildcard(&entry.user, &user.to_ascii_lowercase())))
     }
 
     /// Whether it lists the user on every host; for `None`, every user.
     pub(crate) fn lists_everywhere(&self, user: Option<&str>) -> bool {
-        self.users_from_anywhere().any(|pattern| glob(pattern, &user.unwrap_or("*@*").to_ascii_lowercase()))
+        self.users_from_anywhere().any(|pattern| matches_wildcard(pattern, &user.unwrap_or("*@*").to_ascii_lowercase()))
     }
 
     pub(crate) fn users_from_anywhere(&self) -> impl Iterator<Item = &str> {
-        let is_anywhere = |host: &Host| match host {
-            Host::Network(network) => network.prefix_len() == 0,
-            other => matches!(other, Host::Any),
+        let is_anywhere = |host: &HostPattern| match host {
+            HostPattern::Network(network) => network.prefix_len() == 0,
+            other => matches!(other, HostPattern::Any),
         };
         self.entries.iter().filter(move |entry| is_anywhere(&entry.host)).map(|entry| entry.user.as_str())
     }
 
-    /// As [`List::check`], for a peer whose host cannot be known. [`Verdict::AskNames`] if that would decide.
-    pub(crate) fn check_without_host(&self, user: &str) -> Verdict {
+    /// As [`AccessList::check`], for a peer whose host cannot be known. [`ListMatch::NeedsHostNames`] if that would decide.
+    pub(crate) fn check_without_host(&self, user: &str) -> ListMatch {
         if self.lists_everywhere(Some(user)) {
-            Verdict::Listed
+            ListMatch::Listed
         } else if self.may_list(Some(user)) {
-            Verdict::AskNames
+            ListMatch::NeedsHostNames
         } else {
-            Verdict::Unlisted
+            ListMatch::Unlisted
         }
     }
 
     /// `user` and `names` must be in lower case.
-    pub(crate) fn check(&self, user: &str, ip: IpAddr, names: Option<&[String]>) -> Verdict {
-        let mut verdict = Verdict::Unlisted;
-        for entry in self.entries.iter().filter(|entry| glob(&entry.user, user)) {
+    pub(crate) fn check(&self, user: &str, ip: IpAddr, names: Option<&[String]>) -> ListMatch {
+        let mut verdict = ListMatch::Unlisted;
+        for entry in self.entries.iter().filter(|entry| matches_wildcard(&entry.user, user)) {
             match (&entry.host, names) {
-                (Host::Any, _) => return Verdict::Listed,
-                (Host::Network(network), _) if network.contains(&ip) => return Verdict::Listed,
-                (Host::Name(name), Some(names)) if names.iter().any(|own| glob(name, own)) => return Verdict::Listed,
-                (Host::Name(_), None) => verdict = Verdict::AskNames,
+                (HostPattern::Any, _) => return ListMatch::Listed,
+                (HostPattern::Network(network), _) if network.contains(&ip) => return ListMatch::Listed,
+                (HostPattern::Name(name), Some(names)) if names.iter().any(|own| matches_wildcard(name, own)) => {
+                    return ListMatch::Listed;
+                }
+                (HostPattern::Name(_), None) => verdict = ListMatch::NeedsHostNames,
                 _ => {}
             }
         }
@@ -113,9 +117,9 @@ impl List {
 }
 
 /// The user and the host of an entry.
-fn split(entry: &str) -> (&str, &str) {
+fn split_user_and_host(entry: &str) -> (&str, &str) {
     match entry.split_once('/') {
-        Some(_) if network(entry).is_some() => ("*", entry),
+        Some(_) if parse_network(entry).is_some() => ("*", entry),
         Some(parts) => parts,
         None if entry.contains('@') => (entry, "*"),
         None => ("*", entry),
@@ -123,19 +127,23 @@ fn split(entry: &str) -> (&str, &str) {
 }
 
 /// A plain name also stands for its addresses, so that it works without reverse DNS.
-fn hosts(text: &str) -> Vec<Host> {
+fn host_patterns(text: &str) -> Vec<HostPattern> {
     if text == "*" {
-        return vec![Host::Any];
+        return vec![HostPattern::Any];
     }
-    if let Some(network) = network(text) {
-        return vec![Host::Network(network)];
+    if let Some(network) = parse_network(text) {
+        return vec![HostPattern::Network(network)];
     }
-    let addresses = if text.contains('*') { Vec::new() } else { addresses(text) };
-    addresses.into_iter().map(|address| Host::Network(address.into())).chain([Host::Name(text.into())]).collect()
+    let addresses = if text.contains('*') { Vec::new() } else { addresses_of(text) };
+    addresses
+        .into_iter()
+        .map(|address| HostPattern::Network(address.into()))
+        .chain([HostPattern::Name(text.into())])
+        .collect()
 }
 
 /// An address, `address/bits`, `address/mask`, or the first parts of an address and `*`.
-pub(crate) fn network(text: &str) -> Option<IpNet> {
+pub(crate) fn parse_network(text: &str) -> Option<IpNet> {
     let text = text.replace(['[', ']'], "");
     if let Some((address, mask)) = text.split_once('/') {
         let address = address.parse().ok()?;
@@ -160,7 +168,7 @@ fn is_stock_pattern(pattern: &str) -> bool {
     pattern.strip_suffix('*').unwrap_or(pattern).matches('*').count() <= 1
 }
 
-pub(crate) fn glob(pattern: &str, text: &str) -> bool {
+pub(crate) fn matches_wildcard(pattern: &str, text: &str) -> bool {
     let Some((start, rest)) = pattern.split_once('*') else { return pattern == text };
     let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
     let inner = text.strip_prefix(start).and_then(|text| text.strip_suffix(end));
@@ -175,8 +183,8 @@ mod tests {
     use super::*;
 
     fn lists(entry: &str, user: &str, ip: &str, name: &str) -> bool {
-        let (list, _) = List::parse("ALLOW_READ", &[entry.into()], false, true);
-        list.check(user, ip.parse().unwrap(), Some(&[name.into()])) == Verdict::Listed
+        let (list, _) = AccessList::parse("ALLOW_READ", &[entry.into()], false, true);
+        list.check(user, ip.parse().unwrap(), Some(&[name.into()])) == ListMatch::Listed
     }
 
     #[test]
@@ -205,7 +213,7 @@ mod tests {
 
     #[test]
     fn an_entry_that_stock_never_matches_admits_nobody_and_is_reported() {
-        let (list, problems) = List::parse("ALLOW_READ", &["*@*.example".into(), "+staff".into()], false, true);
+        let (list, problems) = AccessList::parse("ALLOW_READ", &["*@*.example".into(), "+staff".into()], false, true);
         assert!(list.entries.is_empty() && problems.len() == 2);
     }
 }
