@@ -32,7 +32,8 @@ static FOLDER: LazyLock<TempDir> = LazyLock::new(|| {
 });
 static HOSTS: LazyLock<[Security; 4]> = LazyLock::new(|| METHODS.map(host));
 
-struct Edit<'a> {
+/// Replaces `cut` bytes at `offset` in the packet of this number with `bytes`.
+struct PacketEdit<'a> {
     packet: u8,
     offset: usize,
     cut: usize,
@@ -43,8 +44,9 @@ struct OneCommand;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((&[method, direction, packet, high, low, cut], bytes)) = input.split_first_chunk() else { return };
-    let edit = Edit { packet: packet % 10, offset: u16::from_be_bytes([high, low]).into(), cut: cut.into(), bytes };
-    let (up, down) = if direction % 2 == 0 { (Some(&edit), None) } else { (None, Some(&edit)) };
+    let edit =
+        PacketEdit { packet: packet % 10, offset: u16::from_be_bytes([high, low]).into(), cut: cut.into(), bytes };
+    let is_upstream = direction % 2 == 0;
     let host = &HOSTS[usize::from(method) % METHODS.len()];
     // Time leaps ahead whenever both ends wait.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
@@ -53,8 +55,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (from_client, to_client) = io::split(near);
     let (from_server, to_server) = io::split(far);
     let (called, served, changed_up, changed_down) = runtime.block_on(async {
-        let up = relay(from_client, to_server, up);
-        let down = relay(from_server, to_client, down);
+        let up = relay(from_client, to_server, is_upstream.then_some(&edit));
+        let down = relay(from_server, to_client, (!is_upstream).then_some(&edit));
         tokio::join!(call(host.sibling(), client), serve(host.sibling(), server), up, down)
     });
     assert_eq!(served.is_ok(), !changed_up && !changed_down, "{called:?}, {served:?}");
@@ -78,13 +80,17 @@ async fn serve(security: Security, link: DuplexStream) -> Result<(), SecurityErr
     let mut stream = Stream::new(link, STREAM_TIMEOUT);
     let address = Address::of(socket(), &[]);
     let mut first = stream.receive().await?;
-    let us = LocalEndpoint { socket: socket(), sock: None, address: &address, is_relayed: false };
-    security.accept(&mut stream, (first.command()?, first), socket(), &us, &OneCommand).await?;
+    let local = LocalEndpoint { socket: socket(), sock: None, address: &address, is_relayed: false };
+    security.accept(&mut stream, (first.command()?, first), socket(), &local, &OneCommand).await?;
     Ok(stream.receive().await.map(drop)?)
 }
 
-/// Says whether it changed anything.
-async fn relay(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin, edit: Option<&Edit<'_>>) -> bool {
+/// Passes packets on, with the edit applied to one of them. Says whether that changed any byte.
+async fn relay(
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+    edit: Option<&PacketEdit<'_>>,
+) -> bool {
     let mut has_changed = false;
     for number in 0.. {
         let packet = async {
@@ -102,6 +108,7 @@ async fn relay(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin
             break;
         }
     }
+    // The other end may have hung up already.
     let _ = to.shutdown().await;
     has_changed
 }

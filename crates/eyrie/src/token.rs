@@ -100,7 +100,7 @@ pub(crate) fn run(args: TokenArgs) -> anyhow::Result<ExitCode> {
             for held in settings()?.held_tokens() {
                 match held {
                     Ok(token) => tokens.push(token),
-                    Err(why) => writeln!(io::stderr(), "warning: {}", printable(&why))?,
+                    Err(why) => writeln!(io::stderr(), "warning: {}", printable(&why.to_string()))?,
                 }
             }
             options.print(&TOKEN_COLUMNS, &tokens, "No tokens.")?;

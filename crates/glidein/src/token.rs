@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use eyrie_security::KeyReader;
+use eyrie_security::{KeyReadError, KeyReader};
 
 /// The glidein's `SEC_TOKEN_DIRECTORY`. It names no real folder.
 pub(crate) const TOKEN_DIRECTORY: &str = "/proc/self/eyrie-tokens";
@@ -24,10 +24,10 @@ impl GlideinToken {
 }
 
 impl KeyReader for GlideinToken {
-    fn read(&self, path: &Path, _: bool) -> Result<Vec<u8>, String> {
+    fn read(&self, path: &Path, _: bool) -> Result<Vec<u8>, KeyReadError> {
         path.starts_with(TOKEN_DIRECTORY)
             .then(|| self.0.clone().into())
-            .ok_or_else(|| format!("{}: a glidein has only its token", path.display()))
+            .ok_or_else(|| KeyReadError::Other(format!("{}: a glidein has only its token", path.display())))
     }
 
     fn list(&self, folder: &Path) -> Vec<String> {

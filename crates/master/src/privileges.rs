@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Context;
 use eyrie_os_user::as_root;
-use eyrie_security::{KeyReader, OwnRightsReader};
+use eyrie_security::{KeyReadError, KeyReader, OwnRightsReader};
 use nix::unistd::{Gid, Uid, User, getgrouplist, setgroups, setresgid, setresuid};
 use tracing::info;
 
@@ -42,8 +42,9 @@ fn become_user(uid: Uid, gid: Gid, real_uid: Uid) -> anyhow::Result<()> {
 struct RootKeyReader;
 
 impl KeyReader for RootKeyReader {
-    fn read(&self, path: &Path, is_secret: bool) -> Result<Vec<u8>, String> {
-        as_root(|| OwnRightsReader.read(path, is_secret)).map_err(|why| format!("{}: {why}", path.display()))?
+    fn read(&self, path: &Path, is_secret: bool) -> Result<Vec<u8>, KeyReadError> {
+        as_root(|| OwnRightsReader.read(path, is_secret))
+            .map_err(|why| KeyReadError::Other(format!("{}: {why}", path.display())))?
     }
 
     fn list(&self, folder: &Path) -> Vec<String> {

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::process::{ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 
-use eyrie_security::KeyReader;
+use eyrie_security::{KeyReadError, KeyReader};
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -122,8 +122,9 @@ impl RootHelper {
 }
 
 impl KeyReader for RootHelper {
-    fn read(&self, path: &Path, is_secret: bool) -> Result<Vec<u8>, String> {
-        self.ask_blocking(&HelperRequest::ReadKey { path: path.into(), is_secret }).map_err(|why| why.to_string())
+    fn read(&self, path: &Path, is_secret: bool) -> Result<Vec<u8>, KeyReadError> {
+        self.ask_blocking(&HelperRequest::ReadKey { path: path.into(), is_secret })
+            .map_err(|why| KeyReadError::Other(why.to_string()))
     }
 
     fn list(&self, folder: &Path) -> Vec<String> {

@@ -1,4 +1,4 @@
-//! One `ALLOW_*` or `DENY_*` list.
+//! One `ALLOW_*` or `DENY_*` list: entries of the form `user/host`, either half of which may hold wildcards.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -7,12 +7,13 @@ use ipnet::IpNet;
 use crate::host_names::addresses_of;
 
 pub(crate) struct AccessList {
+    /// The knob that the list came from, for refusals to name.
     pub(crate) knob: String,
     entries: Vec<AccessEntry>,
 }
 
 struct AccessEntry {
-    /// In lower case, as is a host name.
+    /// A pattern in lower case, as a host's name is.
     user: String,
     host: HostPattern,
 }
@@ -24,34 +25,59 @@ enum HostPattern {
     Name(String),
 }
 
+/// Whether a list names a peer.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum ListMatch {
     Listed,
     Unlisted,
-    /// Only the peer's host names can tell.
+    /// The list names the user on some named hosts, so only the peer's host names can tell.
     NeedsHostNames,
 }
 
+/// Whether a list is an `ALLOW_*` or a `DENY_*` list.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum AccessListKind {
+    Allow,
+    Deny,
+}
+
+/// Why an entry was left out of its list.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum AccessEntryError {
+    #[error("{0} is a netgroup, which Eyrie cannot check; list its members instead")]
+    Netgroup(String),
+    #[error("{0} has a second * that is not at the end of the name")]
+    SecondWildcard(String),
+}
+
 impl AccessList {
+    /// The empty list of a knob that has no value.
     pub(crate) fn unset(knob: String) -> Self {
         Self { knob, entries: Vec::new() }
     }
 
-    /// Also gives what is wrong with each entry that was left out. With `pool_alias`, `condor@` and
-    /// `condor_pool@` stand for each other: the pool password's identity was renamed in 23.9.
-    pub(crate) fn parse(knob: &str, words: &[String], denies: bool, pool_alias: bool) -> (Self, Vec<String>) {
+    /// Gives the list, and what is wrong with each entry that was left out. With `pool_alias`, `condor@` and
+    /// `condor_pool@` stand for each other, because HTCondor 23.9 renamed the pool password's identity.
+    pub(crate) fn parse(
+        knob: &str,
+        words: &[String],
+        kind: AccessListKind,
+        pool_alias: bool,
+    ) -> (Self, Vec<AccessEntryError>) {
         let mut entries = Vec::new();
         let mut problems = Vec::new();
         for word in words {
             let lower = word.to_ascii_lowercase();
             let (user, host) = split_user_and_host(&lower);
             if word.starts_with('+') {
-                problems.push(format!("{word} is a netgroup, which Eyrie cannot check; list its members instead"));
+                problems.push(AccessEntryError::Netgroup(word.clone()));
                 continue;
             }
-            // Stock never matches such an entry, so it must not start to admit anyone.
-            if !denies && !(is_stock_pattern(user) && (is_stock_pattern(host) || parse_network(host).is_some())) {
-                problems.push(format!("{word} has a second * that is not at the end of the name"));
+            // HTCondor never matches such an entry, so the entry must not start to admit anyone here.
+            if kind == AccessListKind::Allow
+                && !(is_stock_pattern(user) && (is_stock_pattern(host) || parse_network(host).is_some()))
+            {
+                problems.push(AccessEntryError::SecondWildcard(word.clone()));
                 continue;
             }
             let alias = match (user.strip_prefix("condor@"), user.strip_prefix("condor_pool@")) {
@@ -67,18 +93,19 @@ impl AccessList {
         (Self { knob: knob.into(), entries }, problems)
     }
 
-    /// Whether it lists the user on some host; for `None`, any user.
+    /// Whether the list names the user on some host. `None` asks about any user.
     pub(crate) fn may_list(&self, user: Option<&str>) -> bool {
         self.entries
             .iter()
             .any(|entry| user.is_none_or(|user| matches_wildcard(&entry.user, &user.to_ascii_lowercase())))
     }
 
-    /// Whether it lists the user on every host; for `None`, every user.
+    /// Whether the list names the user on every host. `None` asks about every user.
     pub(crate) fn lists_everywhere(&self, user: Option<&str>) -> bool {
         self.users_from_anywhere().any(|pattern| matches_wildcard(pattern, &user.unwrap_or("*@*").to_ascii_lowercase()))
     }
 
+    /// The user patterns of the entries that match every host.
     pub(crate) fn users_from_anywhere(&self) -> impl Iterator<Item = &str> {
         let is_anywhere = |host: &HostPattern| match host {
             HostPattern::Network(network) => network.prefix_len() == 0,
@@ -87,7 +114,8 @@ impl AccessList {
         self.entries.iter().filter(move |entry| is_anywhere(&entry.host)).map(|entry| entry.user.as_str())
     }
 
-    /// As [`AccessList::check`], for a peer whose host cannot be known. [`ListMatch::NeedsHostNames`] if that would decide.
+    /// As [`AccessList::check`], for a peer whose host cannot be known. The answer is [`ListMatch::NeedsHostNames`] if
+    /// the host would decide.
     pub(crate) fn check_without_host(&self, user: &str) -> ListMatch {
         if self.lists_everywhere(Some(user)) {
             ListMatch::Listed
@@ -98,7 +126,8 @@ impl AccessList {
         }
     }
 
-    /// `user` and `names` must be in lower case.
+    /// Looks for a peer in the list. `user` and `names` must be in lower case, and `names` is `None` until the peer's
+    /// host has been looked up.
     pub(crate) fn check(&self, user: &str, ip: IpAddr, names: Option<&[String]>) -> ListMatch {
         let mut verdict = ListMatch::Unlisted;
         for entry in self.entries.iter().filter(|entry| matches_wildcard(&entry.user, user)) {
@@ -126,7 +155,8 @@ fn split_user_and_host(entry: &str) -> (&str, &str) {
     }
 }
 
-/// A plain name also stands for its addresses, so that it works without reverse DNS.
+/// The patterns for the host half of an entry. A plain name also stands for its addresses, so that it works without
+/// reverse DNS.
 fn host_patterns(text: &str) -> Vec<HostPattern> {
     if text == "*" {
         return vec![HostPattern::Any];
@@ -142,7 +172,7 @@ fn host_patterns(text: &str) -> Vec<HostPattern> {
         .collect()
 }
 
-/// An address, `address/bits`, `address/mask`, or the first parts of an address and `*`.
+/// Reads an address, `address/bits`, `address/mask`, or the first parts of an address followed by `*`.
 pub(crate) fn parse_network(text: &str) -> Option<IpNet> {
     let text = text.replace(['[', ']'], "");
     if let Some((address, mask)) = text.split_once('/') {
@@ -164,10 +194,12 @@ pub(crate) fn parse_network(text: &str) -> Option<IpNet> {
     text.parse::<IpAddr>().ok().map(|address| address.to_canonical().into())
 }
 
+/// Whether HTCondor can match the pattern: it knows one `*`, and a second only at the end.
 fn is_stock_pattern(pattern: &str) -> bool {
     pattern.strip_suffix('*').unwrap_or(pattern).matches('*').count() <= 1
 }
 
+/// Whether the text fits the pattern, in which each `*` stands for any run of characters.
 pub(crate) fn matches_wildcard(pattern: &str, text: &str) -> bool {
     let Some((start, rest)) = pattern.split_once('*') else { return pattern == text };
     let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
@@ -183,7 +215,7 @@ mod tests {
     use super::*;
 
     fn lists(entry: &str, user: &str, ip: &str, name: &str) -> bool {
-        let (list, _) = AccessList::parse("ALLOW_READ", &[entry.into()], false, true);
+        let (list, _) = AccessList::parse("ALLOW_READ", &[entry.into()], AccessListKind::Allow, true);
         list.check(user, ip.parse().unwrap(), Some(&[name.into()])) == ListMatch::Listed
     }
 
@@ -213,7 +245,8 @@ mod tests {
 
     #[test]
     fn an_entry_that_stock_never_matches_admits_nobody_and_is_reported() {
-        let (list, problems) = AccessList::parse("ALLOW_READ", &["*@*.example".into(), "+staff".into()], false, true);
+        let (list, problems) =
+            AccessList::parse("ALLOW_READ", &["*@*.example".into(), "+staff".into()], AccessListKind::Allow, true);
         assert!(list.entries.is_empty() && problems.len() == 2);
     }
 }

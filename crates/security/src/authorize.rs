@@ -1,29 +1,42 @@
-//! Whether a peer may use a level. Asked anew for every command.
+//! Authorization: whether a peer holds an authorization level. The question is asked anew for every command, so a
+//! reconfig reaches open connections too.
 
 use std::sync::Arc;
 
 use crate::access_list::{AccessList, ListMatch};
-use crate::peer::IdentityProof;
+use crate::error::AccessDenied;
+use crate::level::AccessLevel;
+use crate::peer::{IdentityProof, Peer};
 use crate::policy::SecRequirement;
-use crate::{AccessDenied, AccessLevel, Peer, Security, SecuritySettings};
+use crate::security::Security;
+use crate::settings::SecuritySettings;
+
+/// Whether the connection must also be as strong as the level's `SEC_*` knobs demand.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum PolicyCheck {
+    Enforce,
+    /// The connection does not speak HTCondor's protocol, which is what those knobs describe.
+    Skip,
+}
 
 impl Security {
-    /// Any one of `levels` will do. The refusal is that of the first.
+    /// Succeeds if the peer holds any one of `levels`. Otherwise it gives the reason for the first of them.
     pub async fn authorize(&self, peer: &Peer, levels: &[AccessLevel]) -> Result<(), AccessDenied> {
-        self.authorize_any(peer, levels, true).await
+        self.authorize_any(peer, levels, PolicyCheck::Enforce).await
     }
 
-    /// For a connection that lasts and carries no more commands.
+    /// Whether the peer's IDTOKEN has been revoked. This is for a lasting connection that carries no more commands, and
+    /// so is never authorized again.
     pub fn is_revoked(&self, peer: &Peer) -> bool {
         self.settings().tokens.revokes(&peer.identity, (self.clock)())
     }
 
-    /// `by_policy`: the connection must also be as strong as the level's `SEC_*` demand.
+    /// The peer's host names are looked up only if an access list cannot decide without them.
     pub(crate) async fn authorize_any(
         &self,
         peer: &Peer,
         levels: &[AccessLevel],
-        by_policy: bool,
+        policy_check: PolicyCheck,
     ) -> Result<(), AccessDenied> {
         let settings = self.settings();
         let mut names = None::<Arc<[String]>>;
@@ -32,10 +45,10 @@ impl Security {
             return Err(AccessDenied::Revoked { user: peer.user().into() });
         }
         for &level in levels {
-            let mut answer = settings.check(peer, level, by_policy, names.as_deref());
+            let mut answer = settings.check(peer, level, policy_check, names.as_deref());
             if matches!(answer, Err(AccessDenied::Unresolved { .. })) {
                 names = Box::pin(self.hosts.names(peer.socket.ip(), (self.clock)())).await;
-                answer = settings.check(peer, level, by_policy, names.as_deref());
+                answer = settings.check(peer, level, policy_check, names.as_deref());
             }
             match answer {
                 Ok(()) => return Ok(()),
@@ -47,11 +60,12 @@ impl Security {
 }
 
 impl SecuritySettings {
+    /// Checks one level: the token's scopes, then the level's policy, and then the access lists.
     fn check(
         &self,
         peer: &Peer,
         level: AccessLevel,
-        by_policy: bool,
+        policy_check: PolicyCheck,
         names: Option<&[String]>,
     ) -> Result<(), AccessDenied> {
         let identity = &*peer.identity;
@@ -61,7 +75,7 @@ impl SecuritySettings {
         if identity.token.as_ref().is_some_and(|token| !token.covers(level)) {
             return Err(AccessDenied::Scope { user: peer.user().into(), level });
         }
-        if by_policy && level != AccessLevel::Client {
+        if policy_check == PolicyCheck::Enforce && level != AccessLevel::Client {
             self.check_policy(peer, level)?;
         }
         if identity.granted.contains(level) {
@@ -70,7 +84,8 @@ impl SecuritySettings {
         self.check_lists(&identity.user.to_ascii_lowercase(), peer, level, names)
     }
 
-    /// Whether the connection is as strong as this level's policy demands. It may have been made for another.
+    /// Checks that the connection is as strong as this level's policy demands. It may have been negotiated for another
+    /// level.
     pub(crate) fn check_policy(&self, peer: &Peer, level: AccessLevel) -> Result<(), AccessDenied> {
         let policy = self.policy(level)?;
         let proof = peer.identity.proof;
@@ -86,6 +101,7 @@ impl SecuritySettings {
         Err(AccessDenied::Weak { level, what })
     }
 
+    /// `DENY_<level>` wins over `ALLOW_<level>`. A user in neither may still hold a level that implies this one.
     fn check_lists(
         &self,
         user: &str,
@@ -98,9 +114,12 @@ impl SecuritySettings {
             Some(ip) => list.check(user, ip, names),
             None => list.check_without_host(user),
         };
-        let unresolved = |knob: &String| match peer.is_relayed {
-            true => AccessDenied::Relayed { user: peer.user().into(), knob: knob.clone() },
-            false => AccessDenied::Unresolved { knob: knob.clone() },
+        let unresolved = |knob: &String| {
+            if peer.is_relayed {
+                AccessDenied::Relayed { user: peer.user().into(), knob: knob.clone() }
+            } else {
+                AccessDenied::Unresolved { knob: knob.clone() }
+            }
         };
         match check(&rules.deny) {
             ListMatch::Listed => {

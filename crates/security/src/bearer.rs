@@ -1,14 +1,18 @@
-//! An IDTOKEN that is shown whole, as over HTTP.
+//! An IDTOKEN as a bearer token: shown whole, with its signature, as it is over HTTP.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use crate::authorize::PolicyCheck;
 use crate::crypto::constant_time_eq;
+use crate::error::AccessDenied;
+use crate::level::AccessLevel;
 use crate::method::AuthMethod;
-use crate::peer::{IdentityProof, PeerIdentity};
-use crate::token::decode_base64url;
-use crate::{AccessDenied, AccessLevel, Peer, Security, TokenError};
+use crate::peer::{IdentityProof, Peer, PeerIdentity};
+use crate::security::Security;
+use crate::token_claims::{TokenError, decode_base64url};
 
+/// Why a bearer token does not let its holder read.
 #[derive(Debug, thiserror::Error)]
 pub enum BearerError {
     #[error(transparent)]
@@ -20,14 +24,15 @@ pub enum BearerError {
 }
 
 impl BearerError {
-    /// Otherwise the token itself is not good.
+    /// True if the token is good but its holder lacks READ. False if the token itself is bad.
     pub fn is_about_rights(&self) -> bool {
         matches!(self, Self::Denied(_))
     }
 }
 
 impl Security {
-    /// Its scopes and the lists for READ apply. `SEC_READ_*` do not, since they describe HTCondor's own protocol.
+    /// Authorizes the holder of a token for READ. The token's scopes and the access lists apply. `SEC_READ_*` do not,
+    /// since they describe HTCondor's own protocol.
     pub async fn let_bearer_read(&self, token: &str, from: SocketAddr) -> Result<(), BearerError> {
         let settings = self.settings();
         let now = (self.clock)();
@@ -41,6 +46,6 @@ impl Security {
             identity: Arc::new(PeerIdentity { token: Some(claims), ..identity }),
             ..Peer::unauthenticated(from)
         };
-        Ok(self.authorize_any(&peer, &[AccessLevel::Read], false).await?)
+        Ok(self.authorize_any(&peer, &[AccessLevel::Read], PolicyCheck::Skip).await?)
     }
 }

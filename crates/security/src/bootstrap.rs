@@ -1,6 +1,6 @@
-//! The CA and host certificate that a collector makes for itself, so that strangers can ask it for a token.
+//! The CA and host certificate that a collector makes for itself, so that a host with no credential can ask it for a
+//! token over SSL.
 
-use std::error::Error;
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
@@ -19,13 +19,14 @@ use openssl::x509::extension::{
 };
 use openssl::x509::{X509, X509Builder, X509Name};
 
-use crate::key_reader::{KeyReader, OwnRightsReader};
+use crate::key_reader::{KeyReadError, KeyReader, OwnRightsReader};
 
 const CA_DAYS: u32 = 3650;
 const HOST_DAYS: u32 = 730;
 /// X.509's limit on a common name.
 const MAX_NAME: usize = 64;
 
+/// Where the collector writes its own certificates, and the names that go into them.
 pub(crate) struct CertificateBootstrap {
     ca: CertificateFiles,
     host: CertificateFiles,
@@ -38,8 +39,21 @@ struct CertificateFiles {
     key: PathBuf,
 }
 
+/// Why the host certificate could not be made.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum BootstrapError {
+    #[error(transparent)]
+    Read(#[from] KeyReadError),
+    #[error("{}: {cause}", path.display())]
+    Write { path: PathBuf, cause: io::Error },
+    #[error("TRUST_DOMAIN_CAKEY is not the key of TRUST_DOMAIN_CAFILE")]
+    WrongCaKey,
+    #[error(transparent)]
+    OpenSsl(#[from] ErrorStack),
+}
+
 impl CertificateBootstrap {
-    /// `None` if it is switched off, or if the server would not use what it makes.
+    /// `None` if `COLLECTOR_BOOTSTRAP_SSL_CERTIFICATE` is off, or if the server would not use the certificate.
     pub(crate) fn read(config: &Config) -> Result<Option<Self>, BadKnob> {
         let pair = |certificate, key| {
             let paths = config.optional(certificate)?.zip(config.optional(key)?);
@@ -55,10 +69,13 @@ impl CertificateBootstrap {
         Ok(ca.zip(host).map(|(ca, host)| Self { ca, host, domain, alias }))
     }
 
-    /// Says what it did, if anything.
+    /// Makes the host certificate if it is missing, and then gives a line for the log.
     pub(crate) fn create(&self) -> Option<String> {
         let path = self.host.certificate.display();
-        (!self.host.certificate.exists()).then(|| match self.create_host() {
+        if self.host.certificate.exists() {
+            return None;
+        }
+        Some(match self.create_host() {
             Ok(()) => format!("made the host certificate {path}, signed by {}", self.ca.certificate.display()),
             Err(why) => format!(
                 "cannot make the host certificate {path}: {why}; set AUTH_SSL_AUTOGENERATE_CERTFILE, or turn \
@@ -67,7 +84,7 @@ impl CertificateBootstrap {
         })
     }
 
-    fn create_host(&self) -> Result<(), Box<dyn Error>> {
+    fn create_host(&self) -> Result<(), BootstrapError> {
         if !self.ca.certificate.exists() {
             let ca = ca_certificate(&self.domain, &read_or_create_key(&self.ca.key)?)?;
             write_new(&self.ca.certificate, 0o644, &ca.to_pem()?)?;
@@ -75,11 +92,11 @@ impl CertificateBootstrap {
         let ca = X509::from_pem(&OwnRightsReader.read(&self.ca.certificate, false)?)?;
         let ca_key = read_key(&self.ca.key)?;
         if !ca.public_key()?.public_eq(&ca_key) {
-            return Err("TRUST_DOMAIN_CAKEY is not the key of TRUST_DOMAIN_CAFILE".into());
+            return Err(BootstrapError::WrongCaKey);
         }
         let host = host_certificate(&self.alias, &read_or_create_key(&self.host.key)?, &ca, &ca_key)?;
         // With the CA in the chain, clients remember that, and so still know the host once it is renewed.
-        Ok(write_new(&self.host.certificate, 0o644, &[host.to_pem()?, ca.to_pem()?].concat())?)
+        write_new(&self.host.certificate, 0o644, &[host.to_pem()?, ca.to_pem()?].concat())
     }
 }
 
@@ -103,11 +120,14 @@ fn host_certificate(alias: &str, key: &PKey<Private>, ca: &X509, ca_key: &PKey<P
         BasicConstraints::new().critical().build()?,
         ExtendedKeyUsage::new().server_auth().build()?,
     ];
-    extensions.into_iter().try_for_each(|extension| certificate.append_extension(extension))?;
+    for extension in extensions {
+        certificate.append_extension(extension)?;
+    }
     certificate.sign(ca_key, MessageDigest::sha256())?;
     Ok(certificate.build())
 }
 
+/// A certificate that still needs its issuer and its signature.
 pub(crate) fn unsigned_certificate(
     subject: &X509Name,
     key: &PKey<Private>,
@@ -139,19 +159,20 @@ pub(crate) fn new_key() -> Result<PKey<Private>, ErrorStack> {
     PKey::from_ec_key(EcKey::generate(&*EcGroup::from_curve_name(Nid::X9_62_PRIME256V1)?)?)
 }
 
-fn read_or_create_key(path: &Path) -> Result<PKey<Private>, Box<dyn Error>> {
+fn read_or_create_key(path: &Path) -> Result<PKey<Private>, BootstrapError> {
     if !path.exists() {
         write_new(path, 0o600, &new_key()?.private_key_to_pem_pkcs8()?)?;
     }
     read_key(path)
 }
 
-fn read_key(path: &Path) -> Result<PKey<Private>, Box<dyn Error>> {
+fn read_key(path: &Path) -> Result<PKey<Private>, BootstrapError> {
     // Without a passphrase, OpenSSL would ask the terminal for one.
     Ok(PKey::private_key_from_pem_passphrase(&OwnRightsReader.read(path, false)?, b"")?)
 }
 
-fn write_new(path: &Path, mode: u32, bytes: &[u8]) -> Result<(), String> {
+/// Writes a file that must not exist yet.
+fn write_new(path: &Path, mode: u32, bytes: &[u8]) -> Result<(), BootstrapError> {
     let write = || -> io::Result<()> {
         if let Some(folder) = path.parent() {
             fs::DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
@@ -160,5 +181,5 @@ fn write_new(path: &Path, mode: u32, bytes: &[u8]) -> Result<(), String> {
         // Half a file would pass for a whole one at the next start.
         file.write_all(bytes).inspect_err(|_| _ = fs::remove_file(path))
     };
-    write().map_err(|error| format!("{}: {error}", path.display()))
+    write().map_err(|cause| BootstrapError::Write { path: path.into(), cause })
 }

@@ -1,37 +1,26 @@
-//! The client's side of the start of a command.
+//! The client's side of the start of a command: it sends a bare command, resumes a security session, or negotiates a
+//! new one.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use eyrie_classad::{Ad, AdBuilder};
-use eyrie_wire::{Address, Command, OutgoingMessage, Protection, SessionKey, Stream, VERSION, seal_datagrams};
+use eyrie_wire::{Command, OutgoingMessage, Protection, SessionKey, Stream, VERSION, WireError, seal_datagrams};
 
+use crate::authenticate::context::{Authenticator, ServerToAuthenticate};
+use crate::claim_id::ClaimId;
 use crate::crypto::{KeyExchange, nonce};
-use crate::method::{Authenticator, ServerToAuthenticate};
-use crate::peer::{IdentityProof, PeerIdentity};
-use crate::policy::{SecRequirement, SecurityPolicy, list_items, read_security_ad};
-use crate::server::version_in;
+use crate::endpoint::DialTarget;
+use crate::error::{PolicyMismatch, SecurityError};
+use crate::level::AccessLevel;
+use crate::peer::{IdentityProof, Peer, PeerIdentity};
+use crate::policy::{SecRequirement, SecurityPolicy};
+use crate::security::Security;
+use crate::security_ad::{list_items, read_security_ad, version_in};
 use crate::session::SecuritySession;
-use crate::{AccessLevel, ClaimId, Peer, Security, SecurityError, SecuritySettings};
-
-/// The daemon that was dialled.
-pub struct DialTarget<'a> {
-    pub address: &'a Address,
-    pub socket: SocketAddr,
-    /// A broker carries the connection, so `socket` is the broker's.
-    pub is_relayed: bool,
-    /// Where it can reach us, if we listen.
-    pub reply_to: Option<&'a Address>,
-}
+use crate::settings::SecuritySettings;
 
 impl Security {
-    /// Another client, which shares these settings and has no sessions yet.
-    pub fn sibling(&self) -> Self {
-        let (incoming, outgoing, hosts, family, requests) = Default::default();
-        Self { settings: self.settings().into(), incoming, outgoing, hosts, family, requests, clock: self.clock }
-    }
-
-    /// Starts a command on a new connection; its payload may follow at once.
+    /// Starts a command on a new connection. The command's payload may follow at once.
     ///
     /// After [`SecurityError::UnknownSession`], try again on another connection, without a claim.
     pub async fn start(
@@ -42,7 +31,10 @@ impl Security {
         claim: Option<&ClaimId>,
     ) -> Result<Peer, SecurityError> {
         let settings = self.settings();
-        let family = self.family_claim(to).filter(|_| claim.is_none());
+        let family = match claim {
+            Some(_) => None,
+            None => self.family.lock().as_ref().and_then(|family| family.claim_for(to)),
+        };
         if let Some(claim) = claim.or(family.as_ref()) {
             // Only the daemon that made the claim id can answer under its key, so ALLOW_CLIENT has nothing to add.
             let session = claim.session(
@@ -51,8 +43,11 @@ impl Security {
                 &settings,
             )?;
             let resumed = resume(stream, to, command, &session).await;
-            if family.is_some() && matches!(resumed, Err(SecurityError::UnknownSession)) {
-                self.note_outside_family(to.address);
+            if family.is_some()
+                && matches!(resumed, Err(SecurityError::UnknownSession))
+                && let Some(family) = &mut *self.family.lock()
+            {
+                family.add_outsider(to.address);
             }
             return resumed;
         }
@@ -67,7 +62,7 @@ impl Security {
         self.authorize_server(peer, command).await
     }
 
-    /// Makes the session that [`Security::datagrams`] needs, on a connection that then has no more use.
+    /// Negotiates the session that [`Security::datagrams`] needs. The connection has no further use.
     pub async fn prepare(
         &self,
         stream: &mut Stream,
@@ -75,7 +70,8 @@ impl Security {
         command: Command,
     ) -> Result<(), SecurityError> {
         let peer = self.negotiate_with(stream, to, Command::DC_AUTHENTICATE, Some(command)).await?;
-        self.authorize_server(peer, command).await.map(drop)
+        self.authorize_server(peer, command).await?;
+        Ok(())
     }
 
     /// The UDP packets for a command and its payload; `None` while there is no session that can send them.
@@ -106,11 +102,14 @@ impl Security {
         self.outgoing.retain(|session| session.id != id);
     }
 
+    /// Checks the server against `ALLOW_CLIENT` and `DENY_CLIENT`.
     async fn authorize_server(&self, server: Peer, command: Command) -> Result<Peer, SecurityError> {
-        let verdict = self.authorize(&server, &[AccessLevel::Client]).await;
-        verdict.map(|()| server).map_err(|why| SecurityError::Denied { command, why })
+        self.authorize(&server, &[AccessLevel::Client]).await.map_err(|why| SecurityError::Denied { command, why })?;
+        Ok(server)
     }
 
+    /// Negotiates a new session and caches it. With `on_behalf_of`, the session is made for that command, which is sent
+    /// later.
     async fn negotiate_with(
         &self,
         stream: &mut Stream,
@@ -122,7 +121,7 @@ impl Security {
         let now = (self.clock)();
         let exchange = KeyExchange::new()?;
         let policy = client_policy(&settings)?;
-        let mut request = introduction(to, command);
+        let mut request = request_header(to, command);
         policy.write_request(&mut request);
         request.set("NewSession", "YES").set("NegotiatedSession", true).set("Enact", "NO");
         request.set("ECDHPublicKey", exchange.public()?).set("TrustDomain", settings.tokens.issuer());
@@ -134,7 +133,7 @@ impl Security {
 
         let command = on_behalf_of.unwrap_or(command);
         let decision = match stream.receive().await {
-            Err(eyrie_wire::WireError::Closed) => return Err(SecurityError::HungUp(command)),
+            Err(WireError::Closed) => return Err(SecurityError::HungUp(command)),
             message => read_security_ad(&mut message?)?,
         };
         let negotiated = policy.accept(&decision)?;
@@ -155,7 +154,7 @@ impl Security {
         let key = match (decision.string("ECDHPublicKey"), negotiated.ciphers.first()) {
             (Some(theirs), Some(&cipher)) => Some(SessionKey::new(cipher, &exchange.finish(&theirs)?)),
             _ if negotiated.encrypt || negotiated.sign => {
-                return Err(SecurityError::Policy("the server agreed to use a key, and offered none".into()));
+                return Err(PolicyMismatch::ServerSentNoKey.into());
             }
             _ => None,
         };
@@ -176,6 +175,7 @@ impl Security {
     }
 }
 
+/// Names a session that both ends know, and switches the stream to its key.
 async fn resume(
     stream: &mut Stream,
     to: &DialTarget<'_>,
@@ -192,14 +192,17 @@ async fn resume(
     Ok(Peer { version: version_in(&reply), ..peer })
 }
 
+/// Turns on the session's encryption and integrity checks, and gives the server as the session knows it.
 fn protect(
     stream: &mut Stream,
     to: &DialTarget,
     session: &SecuritySession,
-    how: Option<Protection>,
+    protection: Option<Protection>,
 ) -> Result<Peer, SecurityError> {
-    let peer = Peer { is_relayed: to.is_relayed, ..session.peer(to.socket, how.as_ref()) };
-    how.into_iter().try_for_each(|protection| stream.protect(protection))?;
+    let peer = Peer { is_relayed: to.is_relayed, ..session.peer(to.socket, protection.as_ref()) };
+    if let Some(protection) = protection {
+        stream.protect(protection)?;
+    }
     Ok(peer)
 }
 
@@ -209,7 +212,7 @@ fn resume_request(
     session: &SecuritySession,
     key: Option<&SessionKey>,
 ) -> Result<AdBuilder, SecurityError> {
-    let mut request = introduction(to, command);
+    let mut request = request_header(to, command);
     request.set("UseSession", "YES").set("Sid", session.id.as_str()).set("Nonce", nonce()?);
     if let Some(key) = key {
         request.set("CryptoMethods", key.cipher().name());
@@ -217,7 +220,8 @@ fn resume_request(
     Ok(request)
 }
 
-fn introduction(to: &DialTarget, command: Command) -> AdBuilder {
+/// The attributes that every request has, whether it resumes a session or negotiates one.
+fn request_header(to: &DialTarget, command: Command) -> AdBuilder {
     let mut request = Ad::builder();
     request.set("Command", command.0).set("RemoteVersion", VERSION).set("ConnectSinful", to.address.to_string());
     if let Some(address) = to.reply_to {
@@ -227,9 +231,10 @@ fn introduction(to: &DialTarget, command: Command) -> AdBuilder {
 }
 
 fn client_policy(settings: &SecuritySettings) -> Result<&SecurityPolicy, SecurityError> {
-    settings.policy(AccessLevel::Client).map_err(|why| SecurityError::Policy(why.to_string()))
+    settings.policy(AccessLevel::Client).map_err(|why| SecurityError::Policy(PolicyMismatch::OwnPolicyUnusable(why)))
 }
 
+/// A client finds its sessions by the server's address and the command.
 fn cache_key(to: &DialTarget, command: Command) -> String {
     format!("{}{}", to.address, command.0)
 }

@@ -1,4 +1,4 @@
-//! Key agreement and derivation.
+//! Key agreement, key derivation, HMACs and random secrets.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use openssl::bn::{BigNum, BigNumContext};
@@ -7,7 +7,7 @@ use openssl::error::ErrorStack;
 use openssl::nid::Nid;
 use openssl::pkey::Private;
 
-use crate::SecurityError;
+use crate::error::{PolicyMismatch, SecurityError};
 
 /// A function that hashes its first argument and then the pieces of its second.
 macro_rules! digest {
@@ -15,7 +15,9 @@ macro_rules! digest {
         |first, rest| {
             let mut hasher = openssl::sha::$hasher::new();
             hasher.update(first);
-            rest.iter().for_each(|piece| hasher.update(piece));
+            for piece in rest {
+                hasher.update(piece);
+            }
             hasher.finish()
         }
     };
@@ -31,19 +33,21 @@ impl KeyExchange {
         EcKey::generate(CURVE.as_ref().map_err(ErrorStack::clone)?).map(Self)
     }
 
+    /// Our public key, as the value of `ECDHPublicKey`.
     pub(crate) fn public(&self) -> Result<String, ErrorStack> {
         let mut scratch = BigNumContext::new()?;
         let point = self.0.public_key().to_bytes(self.0.group(), PointConversionForm::UNCOMPRESSED, &mut scratch)?;
         Ok(BASE64_STANDARD.encode(point))
     }
 
+    /// Derives the session's key from the peer's `ECDHPublicKey`.
     pub(crate) fn finish(&self, theirs: &str) -> Result<[u8; 32], SecurityError> {
         let curve = self.0.group();
         let mut scratch = BigNumContext::new()?;
         let bytes = BASE64_STANDARD.decode(theirs.trim()).ok().filter(|bytes| bytes.len() == 65);
         // Decoding checks that the point is on the curve, which for P-256 is all there is to check.
         let point = bytes.and_then(|bytes| EcPoint::from_bytes(curve, &bytes, &mut scratch).ok());
-        let point = point.ok_or_else(|| SecurityError::Policy("the peer's ECDH key is not a P-256 point".into()))?;
+        let point = point.ok_or(PolicyMismatch::BadEcdhKey)?;
         let mut shared = EcPoint::new(curve)?;
         let mut x = BigNum::new()?;
         let mut y = BigNum::new()?;
@@ -53,6 +57,7 @@ impl KeyExchange {
     }
 }
 
+/// Derives a session's key from a shared secret, with HTCondor's salt and label.
 pub(crate) fn session_key(secret: &[u8]) -> [u8; 32] {
     hkdf(secret, b"htcondor", b"keygen")
 }
@@ -81,15 +86,16 @@ pub(crate) fn hmac_sha512(key: &[u8], pieces: &[&[u8]]) -> [u8; 64] {
 /// RFC 2104. OpenSSL's own looks its algorithms up by name at each use, which costs many times the hashing.
 fn hmac<const N: usize>(digest: fn(&[u8], &[&[u8]]) -> [u8; N], block: usize, key: &[u8], pieces: &[&[u8]]) -> [u8; N] {
     let mut padded = [0; 128];
-    match key.len() > block {
-        true => padded[..N].copy_from_slice(&digest(key, &[])),
-        false => padded[..key.len()].copy_from_slice(key),
+    if key.len() > block {
+        padded[..N].copy_from_slice(&digest(key, &[]));
+    } else {
+        padded[..key.len()].copy_from_slice(key);
     }
     let inner = digest(&padded.map(|byte| byte ^ 0x36)[..block], pieces);
     digest(&padded.map(|byte| byte ^ 0x5c)[..block], &[&inner])
 }
 
-/// Takes the same time wherever they differ.
+/// Compares two secrets in a time that does not depend on where they differ.
 pub(crate) fn constant_time_eq(a: &[u8], b: &[u8]) -> bool {
     a.len() == b.len() && openssl::memcmp::eq(a, b)
 }
@@ -100,13 +106,20 @@ pub(crate) fn random<const N: usize>() -> Result<[u8; N], ErrorStack> {
     Ok(bytes)
 }
 
+/// `N` random bytes, as twice as many hex digits.
 pub(crate) fn random_hex<const N: usize>() -> Result<String, ErrorStack> {
     let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
     Ok(random::<N>()?.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]).collect())
 }
 
+/// The value of `Nonce`, which makes each resumption of a session differ from all others.
 pub(crate) fn nonce() -> Result<String, ErrorStack> {
     Ok(BASE64_STANDARD.encode(random::<33>()?))
+}
+
+/// A secret that nobody can guess, such as a job's transfer key.
+pub fn new_secret() -> Result<String, SecurityError> {
+    Ok(random_hex::<24>()?)
 }
 
 #[cfg(test)]

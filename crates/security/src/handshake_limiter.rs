@@ -11,25 +11,29 @@ use std::time::Duration;
 use eyrie_host::HostLocal;
 use tokio::sync::Semaphore;
 
-use crate::AccessLevel;
+use crate::level::AccessLevel;
 
-/// So few cannot starve anything, and are spared the cost of taking turns.
+/// This many handshakes at once cannot starve anything, so they are spared the cost of taking turns.
 const UNLIMITED_HANDSHAKES: usize = 16;
 
-/// Apart, so that a query never queues behind a storm of workers.
+/// Workers have a limiter of their own, so that a query never queues behind a storm of them.
 static WORKER_HANDSHAKES: HostLocal<HandshakeLimiter> = HostLocal::new(HandshakeLimiter::of_half_the_cores);
 static OTHER_HANDSHAKES: HostLocal<HandshakeLimiter> = HostLocal::new(HandshakeLimiter::of_half_the_cores);
 
+/// Limits how many handshakes compute at the same time.
 pub(crate) struct HandshakeLimiter {
     in_progress: AtomicUsize,
     /// Lets only a few new handshakes queue for a turn. Those that have begun thus finish, rather than all time out.
     entry: Semaphore,
+    /// A handshake holds one of these permits while it computes a step.
     turns: Semaphore,
 }
 
+/// Keeps a handshake counted until it ends or is cancelled.
 struct HandshakeInProgress<'a>(&'a AtomicUsize);
 
 impl HandshakeLimiter {
+    /// The limiter for a command that needs one of these levels.
     pub(crate) fn for_levels(levels: &[AccessLevel]) -> &'static Self {
         let is_worker =
             levels.iter().any(|level| matches!(level, AccessLevel::AdvertiseStartd | AccessLevel::AdvertiseMaster));
@@ -44,7 +48,7 @@ impl HandshakeLimiter {
         Self { in_progress: AtomicUsize::new(0), entry: Semaphore::new(width), turns: Semaphore::new(width) }
     }
 
-    /// `None` if it could not begin within `patience`.
+    /// Drives a handshake, a step for each turn. `None` if it could not begin within `max_wait`.
     pub(crate) async fn run<F: Future>(&self, max_wait: Duration, mut work: Pin<&mut F>) -> Option<F::Output> {
         let is_crowded = self.in_progress.fetch_add(1, Relaxed) >= UNLIMITED_HANDSHAKES;
         let _in_progress = HandshakeInProgress(&self.in_progress);
@@ -58,7 +62,8 @@ impl HandshakeLimiter {
                 tokio::task::yield_now().await;
             }
             let mut turn = Some((turn, entry.take()));
-            // The step, and then a wait for whatever wakes it.
+            // The first poll runs the step and gives the permits back. The second comes when the handshake is woken,
+            // and sends it round the loop for a new turn.
             let step = poll_fn(|context| match turn.take() {
                 Some(_turn) => work.as_mut().poll(context).map(Some),
                 None => Poll::Ready(None),

@@ -1,4 +1,4 @@
-//! Names and addresses, for access lists that name hosts.
+//! DNS lookups for the access lists that name hosts, and their caches.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -15,9 +15,10 @@ const RETRY_SECONDS: i64 = 60;
 const MAX_CACHED: usize = 500_000;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The resolver blocks a thread for each question.
+/// Limits the lookups in progress, since the resolver blocks a thread for each.
 static LOOKUPS: HostLocal<Semaphore> = HostLocal::new(|| Semaphore::new(64));
 
+/// The confirmed host names of peers' addresses.
 #[derive(Default)]
 pub(crate) struct HostNameCache {
     known: Mutex<SipHashMap<IpAddr, CachedHostNames>>,
@@ -29,14 +30,20 @@ struct CachedHostNames {
 }
 
 impl HostNameCache {
-    /// In lower case. `None` if the resolver did not answer in time.
+    /// The names of an address, in lower case. `None` if the resolver did not answer in time.
     pub(crate) async fn names(&self, ip: IpAddr, now: i64) -> Option<Arc<[String]>> {
         if let Some(known) = self.known.lock().get(&ip).filter(|known| now < known.until) {
             return Some(known.names.clone());
         }
         let lookup = async {
             let permit = LOOKUPS.acquire().await.ok()?;
-            eyrie_host::spawn_blocking(move || (confirmed_name(ip), permit).0).await.ok()
+            eyrie_host::spawn_blocking(move || {
+                // The permit lasts as long as the thread is busy, even after the caller has given up.
+                let _permit = permit;
+                confirmed_name(ip)
+            })
+            .await
+            .ok()
         };
         let names: Arc<[String]> = tokio::time::timeout(LOOKUP_TIMEOUT, lookup).await.ok()??.into_iter().collect();
         let mut known = self.known.lock();
@@ -53,7 +60,8 @@ impl HostNameCache {
     }
 }
 
-/// It blocks. Every level of every daemon asks for the same names, so answers are kept while a config is read.
+/// Looks up a name, and blocks. Every level of every daemon asks for the same names, so answers are kept while a config
+/// is read.
 pub(crate) fn addresses_of(name: &str) -> Vec<IpAddr> {
     const PAUSE: Duration = Duration::from_secs(3);
     const OLDEST: Duration = Duration::from_secs(60);
@@ -61,7 +69,7 @@ pub(crate) fn addresses_of(name: &str) -> Vec<IpAddr> {
     static RECENT: HostLocal<Mutex<Option<(Instant, Answers)>>> = HostLocal::new(Mutex::default);
 
     let mut recent = RECENT.lock();
-    // Timed from the last question, or one slow lookup would void all the answers before it.
+    // The pause is timed from the last question, or one slow lookup would void all the answers before it.
     let mut answers =
         recent.take().filter(|(last, _)| last.elapsed() < PAUSE).map(|(_, kept)| kept).unwrap_or_default();
     let known = answers.remove(name).filter(|(when, _)| when.elapsed() < OLDEST);

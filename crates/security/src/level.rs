@@ -1,8 +1,8 @@
-//! Access levels.
+//! Authorization levels, such as READ and DAEMON, and which of them imply others.
 
 use std::fmt;
 
-/// What a command needs. `Client` is what a server needs in order to be talked to.
+/// The authorization level that a command needs. `Client` is the level that a client demands of its server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AccessLevel {
     Allow,
@@ -37,6 +37,7 @@ impl AccessLevel {
         Self::AdvertiseMaster,
     ];
 
+    /// Reads a level as the knobs spell it, in any case.
     pub fn parse(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|level| level.name().eq_ignore_ascii_case(name))
     }

@@ -1,17 +1,39 @@
-//! Authentication, sessions and authorization, as HTCondor does them. What Eyrie cannot check, it refuses.
+//! Authentication, security sessions and authorization, as HTCondor does them. What Eyrie cannot check, it refuses.
+//!
+//! Every command starts in the same way. The two ends *negotiate* whether to authenticate, encrypt and check
+//! integrity. They try their common *authentication methods* until one names the client. The server then *authorizes*
+//! that name at the command's level. Both keep the result as a *security session*, which a later connection resumes.
+//! Read [`Security::accept`] for the server's side of this, and [`Security::start`] for the client's.
+//!
+//! Each module imports only those in its own row and in the rows below it.
+//!
+//! | Subject | Modules |
+//! |---|---|
+//! | The start of a command | `server`, `client`, `handshake_limiter` |
+//! | Other calls on [`Security`] | `authorize`, `bearer`, `claim_sessions`, `saved`, `token_commands` |
+//! | The state of one daemon | `security`, `family`, `token_requests`, `token_grant`, `claim_id`, `session` |
+//! | Authentication methods | `authenticate` (a file for each method), `scitoken` |
+//! | Knobs, and what `eyrie doctor` says of them | `settings`, `review`, `user_tables` |
+//! | What the knobs describe | `policy`, `access_list`, `map_file`, `idtoken`, `keyring`, `tls`, `bootstrap` |
+//! | Plain data | `peer`, `token_claims`, `method`, `endpoint`, `command_table`, `security_ad` |
+//! | Foundations | `crypto`, `host_names`, `key_reader`, `shared`, `error`, `level` |
 
 mod access_list;
+mod authenticate;
 mod authorize;
 mod bearer;
 mod bootstrap;
-mod claim;
+mod claim_id;
+mod claim_sessions;
 mod client;
+mod command_table;
 mod crypto;
+mod endpoint;
 mod error;
 mod family;
 mod handshake_limiter;
 mod host_names;
-mod issuing;
+mod idtoken;
 mod key_reader;
 mod keyring;
 mod level;
@@ -22,6 +44,8 @@ mod policy;
 mod review;
 mod saved;
 mod scitoken;
+mod security;
+mod security_ad;
 mod server;
 mod session;
 mod settings;
@@ -29,90 +53,29 @@ mod shared;
 #[cfg(test)]
 mod tests;
 mod tls;
-mod token;
+mod token_claims;
+mod token_commands;
+mod token_grant;
+mod token_requests;
 mod user_tables;
 
-use std::sync::Arc;
-
 pub use bearer::BearerError;
-pub use claim::{ClaimId, WORKER, negotiators_pool, new_secret};
-pub use client::DialTarget;
-pub use error::{AccessDenied, SecurityError};
+pub use claim_id::ClaimId;
+pub use claim_sessions::{WORKER, negotiators_pool};
+pub use command_table::CommandTable;
+pub use crypto::new_secret;
+pub use endpoint::{DialTarget, LocalEndpoint};
+pub use error::{AccessDenied, PolicyMismatch, SecurityError};
 pub use family::{found_family, shared_port_cookie};
-pub use key_reader::{KeyReader, OwnRightsReader, use_vault};
+pub use idtoken::TokenSpec;
+pub use key_reader::{KeyReadError, KeyReader, OwnRightsReader, use_vault};
 pub use keyring::create_key;
 pub use level::AccessLevel;
 pub use map_file::UserMap;
-use parking_lot::{Mutex, RwLock};
 pub use peer::Peer;
 pub use saved::SavedSessions;
-pub use server::{AuthorizedCommand, CommandTable, LocalEndpoint};
-pub use settings::SecuritySettings;
-pub use token::{TokenError, TokenSpec};
+pub use security::Security;
+pub use server::AuthorizedCommand;
+pub use settings::{HeldTokenError, SecuritySettings};
+pub use token_claims::TokenError;
 pub use user_tables::DaemonUserTables;
-
-/// The security state of one daemon or tool: its settings, and its sessions in both directions.
-pub struct Security {
-    settings: RwLock<Arc<SecuritySettings>>,
-    /// By session id.
-    incoming: session::SessionCache,
-    /// By the server's address and a command.
-    outgoing: session::SessionCache,
-    hosts: host_names::HostNameCache,
-    family: Mutex<Option<family::FamilySession>>,
-    requests: Mutex<issuing::TokenRequests>,
-    /// Unix time.
-    clock: fn() -> i64,
-}
-
-impl Security {
-    pub fn new(settings: SecuritySettings, clock: fn() -> i64) -> Self {
-        let (incoming, outgoing, hosts, family, requests) = Default::default();
-        Self { settings: RwLock::new(Arc::new(settings)), incoming, outgoing, hosts, family, requests, clock }
-    }
-
-    /// Sessions and connections stay, and face the new settings with their next command.
-    pub fn reconfigure(&self, settings: SecuritySettings) {
-        let settings = Arc::new(settings);
-        let now = (self.clock)();
-        *self.settings.write() = settings.clone();
-        self.incoming.retain(|session| !settings.tokens.revokes(&session.identity, now));
-        self.outgoing.retain(|_| false);
-        self.hosts.clear();
-        // As in stock, this is how an administrator withdraws them.
-        self.requests.lock().forget_rules();
-    }
-
-    /// Frees what has expired. Call it every minute or so.
-    pub fn sweep(&self) {
-        let now = (self.clock)();
-        self.incoming.retain(|session| session.is_live(now));
-        self.outgoing.retain(|session| session.is_live(now));
-    }
-
-    pub fn session_count(&self) -> usize {
-        self.incoming.len()
-    }
-
-    /// The name of the host, if that leads back to the address.
-    pub async fn host_name(&self, ip: std::net::IpAddr) -> Option<String> {
-        self.hosts.names(ip, (self.clock)()).await?.first().cloned()
-    }
-
-    /// The files and folders that hold its passwords, keys and tokens.
-    pub fn secret_paths(&self) -> Vec<std::path::PathBuf> {
-        let settings = self.settings();
-        settings.keyring.paths().chain(settings.tls.keys()).cloned().collect()
-    }
-
-    /// Signs an IDTOKEN with one of this host's keys.
-    pub fn mint(&self, spec: &TokenSpec) -> Result<String, TokenError> {
-        let settings = self.settings();
-        let now = (self.clock)();
-        settings.tokens.mint(spec, &settings.keyring.keys(now), now)
-    }
-
-    fn settings(&self) -> Arc<SecuritySettings> {
-        self.settings.read().clone()
-    }
-}

@@ -1,4 +1,4 @@
-//! Who is at the other end.
+//! Who is at the other end of a connection, and how that was proved.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{IpAddr, SocketAddr};
@@ -10,7 +10,7 @@ use eyrie_wire::{Address, Version};
 
 use crate::level::{AccessLevel, AccessLevelSet};
 use crate::method::AuthMethod;
-use crate::token::TokenClaims;
+use crate::token_claims::TokenClaims;
 
 /// The other end of a connection, as far as it has been proved.
 #[derive(Clone, Debug)]
@@ -23,30 +23,34 @@ pub struct Peer {
     pub(crate) in_session: bool,
     pub(crate) encrypted: bool,
     pub(crate) signed: bool,
-    /// A digest of where it said that it listens, which is all that a resumption tells of who calls.
+    /// A digest of the address at which the peer says that it listens. A resumed session tells nothing else about which
+    /// daemon calls.
     pub(crate) listens_at: Option<NonZeroU32>,
 }
 
+/// What authentication established. All connections of one security session share it.
 #[derive(Debug)]
 pub(crate) struct PeerIdentity {
     pub(crate) user: String,
     pub(crate) proof: IdentityProof,
+    /// The claims of the IDTOKEN or SciToken with which the peer authenticated.
     pub(crate) token: Option<TokenClaims>,
-    /// Held without any `ALLOW_*` entry.
+    /// The levels that the peer holds without any `ALLOW_*` entry.
     pub(crate) granted: AccessLevelSet,
-    /// By its own word.
+    /// Whether the peer says that it is a startd. Nothing proves that.
     pub(crate) is_startd: bool,
-    /// The id of its session, if that is a claim on a slot of this daemon.
+    /// The id of the peer's session, if that belongs to a claim on a slot of this daemon.
     pub(crate) claim: Option<Box<str>>,
 }
 
+/// How a peer proved its identity.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum IdentityProof {
     None,
     Method(AuthMethod),
-    /// It knew the secret of a claim id or capability.
+    /// The peer knew the secret of a claim id or capability.
     Match,
-    /// It runs in this process, or was started by the same master.
+    /// The peer runs in this process, or was started by the same master.
     Family,
 }
 
@@ -67,7 +71,7 @@ impl Peer {
         }
     }
 
-    /// Another role of this process.
+    /// The peer that stands for another daemon of this process.
     pub fn family(socket: SocketAddr) -> Self {
         Self {
             identity: Arc::new(PeerIdentity::new("condor@family", IdentityProof::Family)),
@@ -105,7 +109,7 @@ impl Peer {
         &self.identity.user
     }
 
-    /// How it authenticated, in stock's spelling.
+    /// The peer's authentication method, as HTCondor spells it.
     pub fn method(&self) -> Option<&'static str> {
         match self.identity.proof {
             IdentityProof::None => None,
@@ -115,17 +119,18 @@ impl Peer {
         }
     }
 
+    /// The version of HTCondor that the peer says it runs.
     pub fn version(&self) -> Version {
         self.version
     }
 
-    /// Whether by its own word it is the startd with this address, and not a tool or a forwarder.
+    /// Whether the peer says that it is the startd with this address, and not a tool or a forwarder.
     pub fn is_startd_at(&self, address: &Address) -> bool {
         self.identity.is_startd || self.listens_at == Some(address_digest(address))
     }
 }
 
-/// Leaves out the brokers, which change while a daemon runs.
+/// A digest of a daemon's address. It leaves out the brokers, which change while a daemon runs.
 pub(crate) fn address_digest(address: &Address) -> NonZeroU32 {
     let mut hasher = DefaultHasher::new();
     (address.host(), address.port(), address.sock()).hash(&mut hasher);
@@ -144,7 +149,7 @@ impl PeerIdentity {
         }
     }
 
-    /// Whether it has no name of its own in this pool.
+    /// Whether the peer has no name of its own in this pool.
     pub(crate) fn is_anonymous(&self) -> bool {
         matches!(self.proof, IdentityProof::None | IdentityProof::Method(AuthMethod::Anonymous))
             || self.user.ends_with("@unmapped")

@@ -1,11 +1,13 @@
-//! What each end wants of a connection, and what the two then agree on.
+//! Security negotiation: what each end wants of a connection, and what the two then agree on.
 
 use eyrie_classad::{Ad, AdBuilder};
-use eyrie_wire::{Cipher, Message, WireError};
+use eyrie_wire::Cipher;
 
-use crate::SecurityError;
+use crate::error::{PolicyMismatch, SecurityError};
 use crate::method::AuthMethod;
+use crate::security_ad::{cipher_list, ciphers_in, duration_in, is_yes, method_list, methods_in};
 
+/// How much one end wants a feature, such as encryption. The order is from least to most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum SecRequirement {
     Never,
@@ -14,7 +16,7 @@ pub(crate) enum SecRequirement {
     Required,
 }
 
-/// The `SEC_<level>_*` settings of one level, or a client's request.
+/// The `SEC_<level>_*` knobs of one authorization level.
 #[derive(Clone, Debug)]
 pub(crate) struct SecurityPolicy {
     pub(crate) negotiation: SecRequirement,
@@ -23,17 +25,20 @@ pub(crate) struct SecurityPolicy {
     pub(crate) integrity: SecRequirement,
     pub(crate) methods: Vec<AuthMethod>,
     pub(crate) ciphers: Vec<Cipher>,
+    /// How many seconds a session lasts.
     pub(crate) duration: i64,
     /// How long a session may go unused; 0 for no limit.
     pub(crate) lease: i64,
 }
 
-/// The server's decision.
+/// What the server decided from the two ends' policies.
 #[derive(Debug)]
 pub(crate) struct NegotiatedPolicy {
     pub(crate) authenticate: bool,
+    /// Whether the connection ends if every method fails.
     pub(crate) must_authenticate: bool,
     pub(crate) encrypt: bool,
+    /// Whether messages carry an integrity check.
     pub(crate) sign: bool,
     pub(crate) methods: Vec<AuthMethod>,
     /// The first is the session's.
@@ -42,8 +47,23 @@ pub(crate) struct NegotiatedPolicy {
     pub(crate) lease: i64,
 }
 
+/// How one level's own knobs contradict each other.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum PolicyConflict {
+    #[error("authentication is required, and Eyrie has none of the listed methods")]
+    NoMethod,
+    #[error("encryption is required, and authentication is NEVER")]
+    EncryptionWithoutAuthentication,
+    #[error("integrity is required, and authentication is NEVER")]
+    IntegrityWithoutAuthentication,
+    #[error("a cipher is required, and Eyrie has none of the listed ones")]
+    NoCipher,
+    #[error("negotiation is NEVER, and something that needs it is required")]
+    NoNegotiation,
+}
+
 impl SecRequirement {
-    /// Only the first letter counts, as in stock.
+    /// Only the first letter counts, as in HTCondor.
     pub(crate) fn parse(word: &str) -> Option<Self> {
         match word.bytes().next()?.to_ascii_uppercase() {
             b'R' | b'Y' | b'T' => Some(Self::Required),
@@ -58,39 +78,39 @@ impl SecRequirement {
         ["NEVER", "OPTIONAL", "PREFERRED", "REQUIRED"][self as usize]
     }
 
-    fn agree(self, ours: Self, feature: &str) -> Result<bool, SecurityError> {
+    /// Whether a feature is on, when `self` is the client's requirement and `ours` is the server's.
+    fn agree(self, ours: Self, feature: &'static str) -> Result<bool, SecurityError> {
         match (self.min(ours), self.max(ours)) {
-            (Self::Never, Self::Required) => Err(SecurityError::Policy(format!(
-                "SEC_*_{feature} is {} at the client and {} at the server",
-                self.name(),
-                ours.name()
-            ))),
+            (Self::Never, Self::Required) => {
+                Err(PolicyMismatch::Feature { feature, client: self.name(), server: ours.name() }.into())
+            }
             (least, most) => Ok(least > Self::Never && most > Self::Optional),
         }
     }
 }
 
 impl SecurityPolicy {
-    /// Keys come from negotiation, so it is wanted as much as anything that needs it, and NEVER rules those out.
-    pub(crate) fn consistent(mut self) -> Result<Self, &'static str> {
+    /// Turns off what the policy's other settings rule out, and fails if that was required. Keys come from negotiation,
+    /// so negotiation is wanted as much as anything that needs it.
+    pub(crate) fn consistent(mut self) -> Result<Self, PolicyConflict> {
         let forbid = |need: &mut SecRequirement, why| match std::mem::replace(need, SecRequirement::Never) {
             SecRequirement::Required => Err(why),
             _ => Ok(()),
         };
         if self.methods.is_empty() {
-            forbid(&mut self.authentication, "authentication is required, and Eyrie has none of the listed methods")?;
+            forbid(&mut self.authentication, PolicyConflict::NoMethod)?;
         } else if self.authentication == SecRequirement::Never {
-            forbid(&mut self.encryption, "encryption is required, and authentication is NEVER")?;
-            forbid(&mut self.integrity, "integrity is required, and authentication is NEVER")?;
+            forbid(&mut self.encryption, PolicyConflict::EncryptionWithoutAuthentication)?;
+            forbid(&mut self.integrity, PolicyConflict::IntegrityWithoutAuthentication)?;
         }
         if self.ciphers.is_empty() {
             for need in [&mut self.encryption, &mut self.integrity] {
-                forbid(need, "a cipher is required, and Eyrie has none of the listed ones")?;
+                forbid(need, PolicyConflict::NoCipher)?;
             }
         }
         if self.negotiation == SecRequirement::Never {
             for need in [&mut self.authentication, &mut self.encryption, &mut self.integrity] {
-                forbid(need, "negotiation is NEVER, and something that needs it is required")?;
+                forbid(need, PolicyConflict::NoNegotiation)?;
             }
         }
         self.negotiation = self.negotiation.max(self.authentication).max(self.encryption).max(self.integrity);
@@ -105,6 +125,7 @@ impl SecurityPolicy {
         }
     }
 
+    /// Writes the policy into a client's request.
     pub(crate) fn write_request(&self, ad: &mut AdBuilder) {
         ad.set("OutgoingNegotiation", self.negotiation.name())
             .set("Authentication", self.authentication_for_old_peers().name())
@@ -117,7 +138,7 @@ impl SecurityPolicy {
             .set("SessionLease", self.lease);
     }
 
-    /// Answers a client's request.
+    /// The server's side: combines this policy with a client's request.
     pub(crate) fn decide(&self, request: &Ad) -> Result<NegotiatedPolicy, SecurityError> {
         let need = |name| request.string(name).and_then(|word| SecRequirement::parse(&word));
         let (theirs, ours) = match need("AuthenticationNew") {
@@ -149,15 +170,16 @@ impl SecurityPolicy {
             negotiated.authenticate = false;
         }
         if (negotiated.encrypt || negotiated.sign) && negotiated.ciphers.is_empty() {
-            return Err(SecurityError::Policy("SEC_*_CRYPTO_METHODS have no cipher in common".into()));
+            return Err(PolicyMismatch::NoCommonCipher.into());
         }
         if negotiated.authenticate && negotiated.ciphers.first() == Some(&Cipher::Aes) {
-            (negotiated.encrypt, negotiated.sign) = (true, true);
+            negotiated.encrypt = true;
+            negotiated.sign = true;
         }
         Ok(negotiated)
     }
 
-    /// Reads a server's decision, which must not be weaker than this policy allows.
+    /// The client's side: reads the server's decision, which must not be weaker than this policy allows.
     pub(crate) fn accept(&self, decision: &Ad) -> Result<NegotiatedPolicy, SecurityError> {
         let mut negotiated = NegotiatedPolicy {
             authenticate: is_yes(decision, "Authentication"),
@@ -177,16 +199,17 @@ impl SecurityPolicy {
             (self.integrity, negotiated.sign),
         ];
         if declined.contains(&(SecRequirement::Required, false)) {
-            return Err(SecurityError::Policy("the server declined something that SEC_CLIENT_* requires".into()));
+            return Err(PolicyMismatch::ServerDeclined.into());
         }
         if negotiated.ciphers.first().is_some_and(|cipher| !self.ciphers.contains(cipher)) {
-            return Err(SecurityError::Policy("the server chose a cipher that was not offered".into()));
+            return Err(PolicyMismatch::CipherNotOffered.into());
         }
         Ok(negotiated)
     }
 }
 
 impl NegotiatedPolicy {
+    /// Writes the decision into the server's reply.
     pub(crate) fn write(&self, ad: &mut AdBuilder) {
         let word = |yes| if yes { "YES" } else { "NO" };
         ad.set("Authentication", word(self.authenticate))
@@ -204,51 +227,4 @@ impl NegotiatedPolicy {
             ad.set("AuthRequired", false);
         }
     }
-}
-
-/// An ad of the handshake. It comes from a stranger, so nothing in it is evaluated.
-pub(crate) fn read_security_ad(message: &mut Message) -> Result<Ad, WireError> {
-    let lines = message.ad_lines()?;
-    if lines.len() > 100 || lines.iter().any(|line| line.len() > 32 << 10) {
-        return Err(WireError::Malformed("a security ad of over 100 attributes, or one of over 32 KiB"));
-    }
-    let (ad, _) = Ad::from_lines(&lines, &[])?;
-    if ad.iter().all(|attribute| attribute.expr().is_none()) {
-        return Ok(ad);
-    }
-    let mut plain = ad.edit();
-    for attribute in ad.iter().filter(|attribute| attribute.expr().is_some()) {
-        plain.remove(attribute.name().as_str());
-    }
-    Ok(plain.build())
-}
-
-pub(crate) fn is_yes(ad: &Ad, name: &str) -> bool {
-    ad.string(name).is_some_and(|word| word.starts_with(['Y', 'y']))
-}
-
-/// The items of a list in a security ad.
-pub(crate) fn list_items(list: &str) -> impl Iterator<Item = &str> {
-    list.split([',', ' ', '\t']).filter(|item| !item.is_empty())
-}
-
-/// Inside a claim id the separator is a dot.
-pub(crate) fn ciphers_in(ad: &Ad, name: &str) -> Vec<Cipher> {
-    list_items(&ad.string(name).unwrap_or_default().replace('.', ",")).filter_map(Cipher::parse).take(8).collect()
-}
-
-pub(crate) fn methods_in(ad: &Ad, name: &str) -> Vec<AuthMethod> {
-    list_items(&ad.string(name).unwrap_or_default()).filter_map(AuthMethod::parse).take(16).collect()
-}
-
-fn duration_in(ad: &Ad) -> i64 {
-    ad.string("SessionDuration").and_then(|digits| digits.parse().ok()).unwrap_or(0).max(0)
-}
-
-fn method_list(methods: &[AuthMethod]) -> String {
-    methods.iter().map(|method| method.wire_name()).collect::<Vec<_>>().join(",")
-}
-
-pub(crate) fn cipher_list(ciphers: &[Cipher]) -> String {
-    ciphers.iter().map(|cipher| cipher.name()).collect::<Vec<_>>().join(",")
 }

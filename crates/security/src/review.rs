@@ -1,15 +1,17 @@
-//! Whether a collector's settings admit no worker, or admit everyone.
+//! The checks of `eyrie doctor` on a collector's access settings: whether they admit no worker, or admit everyone.
 
 mod files;
 
 use eyrie_config::Severity::{Error, Warning};
 use eyrie_config::{Config, ConfigFinding};
 
+use crate::level::AccessLevel;
 use crate::method::AuthMethod;
 use crate::policy::{SecRequirement, SecurityPolicy};
-use crate::{AccessLevel, SecuritySettings};
+use crate::settings::SecuritySettings;
 
 const UNAUTHENTICATED_USER: &str = "unauthenticated@unmapped";
+/// The levels that must not be open to everyone, and what each would let an intruder do.
 const DANGEROUS_LEVELS: [(AccessLevel, &str); 5] = [
     (AccessLevel::Administrator, "stop or reconfigure the daemons"),
     (AccessLevel::Negotiator, "read every claim id, and so use every slot"),
@@ -19,14 +21,18 @@ const DANGEROUS_LEVELS: [(AccessLevel, &str); 5] = [
 ];
 
 impl SecuritySettings {
-    /// `has_own_worker`: a startd of the same master needs no entry in any list.
+    /// Finds the settings that admit no worker, or everyone. With `has_own_worker` the former are only warnings, since
+    /// a startd of the same master needs no entry in any list.
     pub fn review_access(&self, config: &Config, has_own_worker: bool) -> Vec<ConfigFinding> {
         let mut findings = Vec::from_iter(self.admits_no_worker(config));
-        findings.iter_mut().filter(|_| has_own_worker).for_each(|finding| finding.severity = Warning);
+        if has_own_worker {
+            for finding in &mut findings {
+                finding.severity = Warning;
+            }
+        }
         for (level, power) in DANGEROUS_LEVELS {
-            let (Some((how, fix)), knob) = (self.access_without_secret(level), &self.rules(level).allow.knob) else {
-                continue;
-            };
+            let Some((how, fix)) = self.access_without_secret(level) else { continue };
+            let knob = &self.rules(level).allow.knob;
             let message = format!("Anyone who can reach this host may {power}: {how}.");
             let finding = config.finding((Error, "admits_everyone"), knob, message, fix);
             if findings.iter().all(|known| (known.check, &known.knob) != (finding.check, &finding.knob)) {
@@ -60,16 +66,12 @@ impl SecuritySettings {
                 "ALLOW_DAEMON"
             };
             let fix = "List the workers' identities in ALLOW_DAEMON, or in ALLOW_ADVERTISE_STARTD and _MASTER.";
-            return match self.rules(AccessLevel::Write).allow.may_list(None) {
-                true => found(
-                    Error,
-                    knob,
-                    &format!("{knob} lists nobody, and ALLOW_WRITE no longer lets a daemon advertise"),
-                    fix,
-                ),
-                // It may be only a part of a config, whose security is in another file.
-                false => found(Warning, knob, &format!("{knob} lists nobody"), fix),
-            };
+            if self.rules(AccessLevel::Write).allow.may_list(None) {
+                let why = format!("{knob} lists nobody, and ALLOW_WRITE no longer lets a daemon advertise");
+                return found(Error, knob, &why, fix);
+            }
+            // This may be only a part of a config, whose security is in another file.
+            return found(Warning, knob, &format!("{knob} lists nobody"), fix);
         }
         let remote_identities = self.remote_identities(policy);
         if remote_identities.is_empty() {
@@ -97,21 +99,26 @@ impl SecuritySettings {
 
     /// The identities that a peer on another host can have. `None` stands for any.
     fn remote_identities(&self, policy: &SecurityPolicy) -> Vec<Option<String>> {
-        let methods = policy.methods.iter().filter(|_| policy.authentication != SecRequirement::Never);
-        let of = |method: &AuthMethod| match method {
-            AuthMethod::Fs => vec![],
-            AuthMethod::Password => {
-                vec![Some("condor@password".into()), Some(format!("condor_pool@{}", self.uid_domain))]
+        let mut identities = Vec::new();
+        if policy.authentication != SecRequirement::Never {
+            for method in &policy.methods {
+                match method {
+                    AuthMethod::Fs => {}
+                    AuthMethod::Password => {
+                        identities.push(Some("condor@password".into()));
+                        identities.push(Some(format!("condor_pool@{}", self.uid_domain)));
+                    }
+                    _ => identities.push(None),
+                }
             }
-            _ => vec![None],
-        };
-        methods
-            .flat_map(of)
-            .chain((policy.authentication != SecRequirement::Required).then(|| Some(UNAUTHENTICATED_USER.into())))
-            .collect()
+        }
+        if policy.authentication != SecRequirement::Required {
+            identities.push(Some(UNAUTHENTICATED_USER.into()));
+        }
+        identities
     }
 
-    /// How a peer with no secret at all gets this level from any address, and the cure.
+    /// How a peer with no secret at all gets this level from any address, and how to stop that.
     fn access_without_secret(&self, level: AccessLevel) -> Option<(String, String)> {
         let rules = self.rules(level);
         let policy = self.policy(level).ok()?;

@@ -1,4 +1,4 @@
-//! Incoming sessions that outlive their daemon, and what they must still satisfy when it starts again.
+//! Saving incoming security sessions across a restart, and what each must still satisfy in order to be restored.
 
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
@@ -10,38 +10,42 @@ use eyrie_classad::{ArchiveReader, ArchiveWriter};
 use eyrie_wire::{Cipher, SessionKey, Version};
 use openssl::sha::Sha256;
 
+use crate::error::SecurityError;
 use crate::keyring::LoadedKeys;
+use crate::level::AccessLevel;
 use crate::method::AuthMethod;
 use crate::peer::{IdentityProof, PeerIdentity};
 use crate::scitoken::is_key_published;
-use crate::session::SecuritySession;
-use crate::token::TokenClaims;
-use crate::{AccessLevel, Security, SecurityError, SecuritySettings};
+use crate::security::Security;
+use crate::session::{SecuritySession, SessionOrigin};
+use crate::settings::SecuritySettings;
+use crate::token_claims::TokenClaims;
 
-/// Only negotiated sessions: those of the family and of capabilities end with their process.
+/// A daemon's negotiated sessions. Those of the family and of capabilities end with their process.
 #[derive(Clone, Default)]
 pub struct SavedSessions(Vec<Arc<SecuritySession>>);
 
-/// How a session was granted.
-#[derive(Clone, Copy)]
-pub(crate) struct SessionOrigin {
-    level: AccessLevel,
-    made: i64,
-    /// A digest of the key, password, map file or CAs by which its user was known.
-    credentials_digest: u64,
-    /// It came by a SciToken and was restored, and the issuer has not been asked since.
-    awaits_issuer: bool,
+/// Why a saved session is not restored.
+enum NotRestored {
+    Expired,
+    TooWeak,
+    Revoked,
+    UntrustedIssuer,
+    OtherAudience,
+    OtherCredentials,
 }
 
 impl Security {
+    /// The incoming sessions that are worth keeping across a restart.
     pub fn save_sessions(&self) -> SavedSessions {
         let now = (self.clock)();
         SavedSessions(self.incoming.list(|session| session.origin.is_some() && session.is_live(now)))
     }
 
-    /// Takes those that the present settings would grant. Gives their number, and the others' for each reason.
+    /// Restores the sessions that the present settings would grant. It gives their number, and the number of the others
+    /// for each reason.
     ///
-    /// One that is too weak must go, and not merely be denied: its client would keep trying it.
+    /// A session that is too weak must be dropped, and not merely denied, or its client would keep trying it.
     pub fn restore_sessions(&self, saved: SavedSessions) -> (usize, BTreeMap<&'static str, usize>) {
         let mut restored = 0;
         let mut refused = BTreeMap::new();
@@ -60,20 +64,24 @@ impl Security {
                     self.incoming.remember(session.id.clone(), Arc::new(session));
                     restored += 1;
                 }
-                Err(why) => *refused.entry(why).or_default() += 1,
+                Err(why) => *refused.entry(why.reason()).or_default() += 1,
             }
         }
         (restored, refused)
     }
 
-    /// The live session with this id. The first use of a restored one that came by a SciToken waits for the issuer's keys.
+    /// The live incoming session with this id. If it came from a SciToken and was restored, its first use waits for the
+    /// issuer's keys.
     pub(crate) async fn find_session(&self, id: &str) -> Result<Option<Arc<SecuritySession>>, SecurityError> {
         let now = (self.clock)();
         let Some(session) = self.incoming.find(id, now) else { return Ok(None) };
         let unchecked = session.origin.filter(|origin| origin.awaits_issuer);
         let Some((origin, token)) = unchecked.zip(session.identity.token.as_ref()) else { return Ok(Some(session)) };
         // An issuer that is away ends only this connection, so the client keeps its session for another try.
-        if !Box::pin(is_key_published(token, now)).await.map_err(SecurityError::Authentication)? {
+        if !Box::pin(is_key_published(token, now))
+            .await
+            .map_err(|why| SecurityError::Authentication(why.to_string()))?
+        {
             self.incoming.remove(id);
             return Ok(None);
         }
@@ -91,6 +99,7 @@ impl Security {
 }
 
 impl SecuritySettings {
+    /// Records how a new session is granted. `None` if its secret is already gone, so that it is never saved.
     pub(crate) fn origin_of(&self, session: &SecuritySession, level: AccessLevel, now: i64) -> Option<SessionOrigin> {
         Some(SessionOrigin {
             level,
@@ -100,7 +109,7 @@ impl SecuritySettings {
         })
     }
 
-    /// `None` if the secret is gone.
+    /// A digest of whatever identified the session's user. `None` if that secret is gone.
     fn credentials_digest(&self, session: &SecuritySession, keys: &LoadedKeys) -> Option<u64> {
         let PeerIdentity { proof, token, .. } = &*session.identity;
         let mut digest = Sha256::new();
@@ -111,7 +120,7 @@ impl SecuritySettings {
             IdentityProof::Method(AuthMethod::Token) => {
                 digest.update(keys.signing.get(&token.as_ref()?.key)?.as_ref().ok()?)
             }
-            // Its holder may have no new token, so only a change to its own line counts.
+            // The token's holder may have no new token, so only a change to its own mapping counts.
             IdentityProof::Method(AuthMethod::SciToken) => {
                 let name = token.as_ref().map(|token| format!("{},{}", token.text("iss"), token.text("sub")))?;
                 digest.update(self.map.user(AuthMethod::SciToken, &name, &self.uid_domain)?.as_bytes());
@@ -128,10 +137,10 @@ impl SecuritySettings {
         digest.finish().first_chunk().copied().map(u64::from_le_bytes)
     }
 
-    fn revalidate(&self, old: &SecuritySession, keys: &LoadedKeys, now: i64) -> Result<SecuritySession, &'static str> {
-        const WEAK: &str = "weaker than SEC_* now requires";
-        let origin = old.origin.ok_or(WEAK)?;
-        let policy = self.policy(origin.level).map_err(|_| WEAK)?;
+    /// The saved session, cut down to what the present settings allow.
+    fn revalidate(&self, old: &SecuritySession, keys: &LoadedKeys, now: i64) -> Result<SecuritySession, NotRestored> {
+        let origin = old.origin.ok_or(NotRestored::TooWeak)?;
+        let policy = self.policy(origin.level).map_err(|_| NotRestored::TooWeak)?;
         let is_allowed = |key: &&SessionKey| policy.ciphers.contains(&key.cipher());
         let leases = [old.lease, if policy.lease == 0 { 0 } else { policy.lease.saturating_add(self.duration_slop) }];
         let session = SecuritySession {
@@ -145,35 +154,54 @@ impl SecuritySettings {
         };
         let peer = session.peer(([0; 4], 0).into(), session.protection(session.keys.first()).as_ref());
         if !session.is_live(now) {
-            Err("expired")
+            Err(NotRestored::Expired)
         } else if !old.keys.iter().take(1).all(|key| is_allowed(&key))
             || origin.level != AccessLevel::Allow && self.check_policy(&peer, origin.level).is_err()
         {
-            Err(WEAK)
+            Err(NotRestored::TooWeak)
         } else if self.tokens.revokes(&session.identity, now) {
-            Err("revoked by SEC_TOKEN_REVOCATION_EXPR")
+            Err(NotRestored::Revoked)
         } else if self.tokens.issuer_is_untrusted(&session.identity) {
-            Err("from an issuer that has left TRUST_DOMAIN")
+            Err(NotRestored::UntrustedIssuer)
         } else if self.is_for_another_audience(&session.identity) {
-            Err("for an audience that has left SCITOKENS_SERVER_AUDIENCE")
+            Err(NotRestored::OtherAudience)
         } else if self.credentials_digest(&session, keys) != Some(origin.credentials_digest) {
-            Err("made with another signing key, pool password, map file or set of CAs")
+            Err(NotRestored::OtherCredentials)
         } else {
             Ok(session)
         }
     }
 }
 
+impl NotRestored {
+    /// The words under which the log counts such sessions.
+    fn reason(&self) -> &'static str {
+        match self {
+            Self::Expired => "expired",
+            Self::TooWeak => "weaker than SEC_* now requires",
+            Self::Revoked => "revoked by SEC_TOKEN_REVOCATION_EXPR",
+            Self::UntrustedIssuer => "from an issuer that has left TRUST_DOMAIN",
+            Self::OtherAudience => "for an audience that has left SCITOKENS_SERVER_AUDIENCE",
+            Self::OtherCredentials => "made with another signing key, pool password, map file or set of CAs",
+        }
+    }
+}
+
 impl SavedSessions {
+    /// Writes the sessions, with their keys, so the archive must be kept secret.
     pub fn write<'a>(&'a self, out: &mut ArchiveWriter<'a>) {
         for (session, origin) in self.0.iter().filter_map(|session| Some((session, session.origin?))) {
             let PeerIdentity { user, proof, token, .. } = &*session.identity;
             let method = if let IdentityProof::Method(method) = proof { method.name() } else { "" };
             out.flag(true).text(&session.id).text(user).text(method).flag(token.is_some());
-            token.iter().for_each(|claims| claims.write(out));
+            if let Some(claims) = token {
+                claims.write(out);
+            }
             let Version(major, minor, patch) = session.version;
             out.number(major.into()).number(minor.into()).number(patch.into()).number(session.keys.len() as u64);
-            session.keys.iter().for_each(|key| _ = out.text(key.cipher().name()).bytes(key.expose()));
+            for key in &session.keys {
+                out.text(key.cipher().name()).bytes(key.expose());
+            }
             out.flag(session.encrypt).flag(session.sign);
             out.int(session.expires).int(session.lease).int(session.last_used.load(Relaxed));
             out.text(origin.level.name()).int(origin.made).number(origin.credentials_digest);
@@ -181,6 +209,7 @@ impl SavedSessions {
         out.flag(false);
     }
 
+    /// Reads what [`SavedSessions::write`] wrote.
     pub fn read(input: &mut ArchiveReader) -> io::Result<Self> {
         let mut sessions = Vec::new();
         while input.flag()? {
@@ -190,10 +219,12 @@ impl SavedSessions {
     }
 }
 
-/// Changes when a session comes, goes or is used.
+/// The hash changes when a session comes, goes or is used.
 impl Hash for SavedSessions {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.0.iter().for_each(|session| (&session.id, session.last_used.load(Relaxed)).hash(state));
+        for session in &self.0 {
+            (&session.id, session.last_used.load(Relaxed)).hash(state);
+        }
     }
 }
 

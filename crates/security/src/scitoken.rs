@@ -6,11 +6,12 @@ mod key;
 
 use serde_json::Value as Json;
 
-use crate::level::AccessLevelSet;
+use crate::level::{AccessLevel, AccessLevelSet};
 use crate::method::AuthMethod;
 use crate::peer::{IdentityProof, PeerIdentity};
-use crate::token::{TokenClaims, decode_base64url};
-use crate::{AccessLevel, SecuritySettings};
+use crate::scitoken::issuers::IssuerError;
+use crate::settings::SecuritySettings;
+use crate::token_claims::{TokenClaims, TokenError, decode_base64url};
 
 const MAX_TOKEN: usize = 32 << 10;
 const ANY_AUDIENCE: [&str; 2] = ["ANY", "https://wlcg.cern.ch/jwt/v1/any"];
@@ -23,18 +24,42 @@ struct UnverifiedSciToken<'a> {
     signature: Vec<u8>,
 }
 
+/// Why a SciToken is refused.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum SciTokenError {
+    #[error("the token is not a JSON web token with kid, iss, sub and exp")]
+    Malformed,
+    #[error(transparent)]
+    NotCurrent(#[from] TokenError),
+    #[error("the token's issuer, {0:?}, is not a plain https URL")]
+    BadIssuer(String),
+    #[error("no SCITOKENS line in CERTIFICATE_MAPFILE matches {0:?}")]
+    Unmapped(String),
+    #[error("CERTIFICATE_MAPFILE leaves {0:?} to a plugin, which Eyrie cannot run")]
+    NeedsPlugin(String),
+    #[error("the token is for {0}, which is not in SCITOKENS_SERVER_AUDIENCE")]
+    WrongAudience(String),
+    #[error(transparent)]
+    Issuer(#[from] IssuerError),
+    #[error("{issuer:?} publishes no RSA or P-256 key named {key:?}")]
+    UnknownKey { issuer: String, key: String },
+    #[error("the token is not signed, by RS256 or ES256, with its issuer's key {0:?}")]
+    BadSignature(String),
+}
+
 impl SecuritySettings {
-    pub(crate) async fn scitoken_holder(&self, token: &str, now: i64) -> Result<PeerIdentity, String> {
-        // First, so that a stranger cannot make this host call an issuer that the map file does not name.
+    /// Checks a token, and gives the user to whom the map file maps its issuer and subject.
+    pub(crate) async fn verify_scitoken(&self, token: &str, now: i64) -> Result<PeerIdentity, SciTokenError> {
+        // The claims are checked first, so that nobody can make this host call an issuer that the map file does not
+        // name.
         let token = self.read_scitoken(token, now)?;
         let issuer = token.claims.text("iss");
         let keys = issuers::keys(&issuer, &token.claims.key, now).await?;
-        let keys =
-            keys.ok_or_else(|| format!("{issuer:?} publishes no RSA or P-256 key named {:?}", token.claims.key))?;
+        let keys = keys.ok_or_else(|| SciTokenError::UnknownKey { issuer, key: token.claims.key.clone() })?;
         token.verify(&keys)
     }
 
-    /// Whether it came by a SciToken that these settings would refuse for its audience.
+    /// Whether the peer authenticated with a SciToken that these settings would refuse for its audience.
     pub(crate) fn is_for_another_audience(&self, identity: &PeerIdentity) -> bool {
         let is_ours = |claims: &TokenClaims| claims.text("aud").split(',').any(|name| self.is_our_audience(name));
         identity.proof == IdentityProof::Method(AuthMethod::SciToken) && !identity.token.as_ref().is_some_and(is_ours)
@@ -44,28 +69,33 @@ impl SecuritySettings {
         ANY_AUDIENCE.contains(&name) || self.audiences.iter().any(|ours| ours == name)
     }
 
-    fn read_scitoken<'a>(&self, token: &'a str, now: i64) -> Result<UnverifiedSciToken<'a>, String> {
-        let malformed = || "the token is not a JSON web token with kid, iss, sub and exp".to_string();
-        let (signed, signature) = token.rsplit_once('.').filter(|_| token.len() <= MAX_TOKEN).ok_or_else(malformed)?;
-        let (mut claims, payload) = TokenClaims::parse_with_payload(signed).ok_or_else(malformed)?;
-        let (signature, _) = decode_base64url(signature).zip(claims.expires()).ok_or_else(malformed)?;
-        claims.is_current(now).map_err(|why| why.to_string())?;
+    fn read_scitoken<'a>(&self, token: &'a str, now: i64) -> Result<UnverifiedSciToken<'a>, SciTokenError> {
+        if token.len() > MAX_TOKEN {
+            return Err(SciTokenError::Malformed);
+        }
+        let (signed, signature) = token.rsplit_once('.').ok_or(SciTokenError::Malformed)?;
+        let (mut claims, payload) = TokenClaims::parse_with_payload(signed).ok_or(SciTokenError::Malformed)?;
+        let signature = decode_base64url(signature).ok_or(SciTokenError::Malformed)?;
+        if claims.expires().is_none() {
+            return Err(SciTokenError::Malformed);
+        }
+        claims.is_current(now)?;
 
         let issuer = claims.text("iss");
         // A comma in the issuer could make the map file see another one.
         if !issuer.starts_with("https://") || issuer.contains([',', '?', '#', '@']) {
-            return Err(format!("the token's issuer, {issuer:?}, is not a plain https URL"));
+            return Err(SciTokenError::BadIssuer(issuer));
         }
         let name = format!("{issuer},{}", claims.text("sub"));
         let user = self.map.user(AuthMethod::SciToken, &name, &self.uid_domain);
-        let user = user.ok_or_else(|| format!("no SCITOKENS line in CERTIFICATE_MAPFILE matches {name:?}"))?;
+        let user = user.ok_or_else(|| SciTokenError::Unmapped(name.clone()))?;
         if user.starts_with("PLUGIN:") {
-            return Err(format!("CERTIFICATE_MAPFILE leaves {name:?} to a plugin, which Eyrie cannot run"));
+            return Err(SciTokenError::NeedsPlugin(name));
         }
         let named = payload["aud"].as_array().map_or(std::slice::from_ref(&payload["aud"]), Vec::as_slice);
         let ours = Vec::from_iter(named.iter().filter_map(Json::as_str).filter(|name| self.is_our_audience(name)));
         if ours.is_empty() {
-            return Err(format!("the token is for {}, which is not in SCITOKENS_SERVER_AUDIENCE", payload["aud"]));
+            return Err(SciTokenError::WrongAudience(payload["aud"].to_string()));
         }
         claims.set_audiences(&ours);
         claims.scopes = Some(scopes(&claims.text("scope")));
@@ -74,22 +104,22 @@ impl SecuritySettings {
 }
 
 /// Whether the issuer still lists the key that signed the token. An error if it cannot be asked.
-pub(crate) async fn is_key_published(token: &TokenClaims, now: i64) -> Result<bool, String> {
+pub(crate) async fn is_key_published(token: &TokenClaims, now: i64) -> Result<bool, IssuerError> {
     Ok(issuers::keys(&token.text("iss"), &token.key, now).await?.is_some())
 }
 
 impl UnverifiedSciToken<'_> {
-    fn verify(self, keys: &[key::PublishedKey]) -> Result<PeerIdentity, String> {
+    fn verify(self, keys: &[key::PublishedKey]) -> Result<PeerIdentity, SciTokenError> {
         let Self { claims, user, signed, signature } = self;
         let mut named = keys.iter().filter(|key| key.id == claims.key);
         if !named.any(|key| key.verifies(&claims.algorithm, signed.as_bytes(), &signature)) {
-            return Err(format!("the token is not signed, by RS256 or ES256, with its issuer's key {:?}", claims.key));
+            return Err(SciTokenError::BadSignature(claims.key));
         }
         Ok(PeerIdentity { token: Some(claims), ..PeerIdentity::new(user, IdentityProof::Method(AuthMethod::SciToken)) })
     }
 }
 
-/// Unlike an IDTOKEN, one without scopes may do nothing.
+/// The levels that a token's scopes allow. Unlike an IDTOKEN, a SciToken without scopes may do nothing.
 fn scopes(list: &str) -> AccessLevelSet {
     let has = |wanted: &str| list.split(' ').any(|scope| scope == wanted);
     let read = has("compute.read").then_some(AccessLevel::Read);
@@ -152,7 +182,7 @@ mod tests {
             ("alg", json!("none"), "not signed"),
             ("kid", json!("two"), "not signed"),
         ] {
-            let refusal = present(name, value).unwrap_err();
+            let refusal = present(name, value).unwrap_err().to_string();
             assert!(refusal.contains(why), "{name}: {refusal}");
         }
     }

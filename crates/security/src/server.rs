@@ -5,41 +5,29 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use eyrie_classad::Ad;
-use eyrie_wire::{Address, Command, Datagram, Message, SessionKey, Stream, Version, WireError, handshake_version};
+use eyrie_wire::{Address, Command, Datagram, Message, SessionKey, Stream, WireError, handshake_version};
 
+use crate::authenticate::context::Authenticator;
+use crate::command_table::{CommandTable, valid_commands};
 use crate::crypto::{KeyExchange, nonce, random_hex};
+use crate::endpoint::LocalEndpoint;
+use crate::error::{PolicyMismatch, SecurityError};
 use crate::handshake_limiter::HandshakeLimiter;
-use crate::level::AccessLevelSet;
-use crate::method::{AuthMethod, Authenticator};
-use crate::peer::{PeerIdentity, address_digest};
-use crate::policy::{NegotiatedPolicy, SecRequirement, ciphers_in, is_yes, methods_in, read_security_ad};
+use crate::level::{AccessLevel, AccessLevelSet};
+use crate::method::AuthMethod;
+use crate::peer::{Peer, PeerIdentity, address_digest};
+use crate::policy::{NegotiatedPolicy, SecRequirement};
+use crate::security::Security;
+use crate::security_ad::{ciphers_in, is_yes, methods_in, read_security_ad, version_in};
 use crate::session::SecuritySession;
-use crate::{AccessLevel, Peer, Security, SecurityError, SecuritySettings};
+use crate::settings::SecuritySettings;
 
+/// The longest that a session for UDP lasts.
 const UDP_SECONDS: i64 = 60;
-/// A child collector speaks for thousands of workers.
+/// The same for a child collector, which speaks for thousands of workers and so must notice a restart sooner.
 const FORWARDER_UDP_SECONDS: i64 = 10;
 
-/// The commands that a daemon answers.
-pub trait CommandTable: Sync {
-    /// The levels, any one of which lets a peer send it. The first sets the policy.
-    fn levels(&self, command: Command) -> Option<&'static [AccessLevel]>;
-    fn all(&self) -> Vec<(Command, &'static [AccessLevel])>;
-    /// Hears of each handshake that fails and each command that is denied. `host` is the peer's own word.
-    fn refused(&self, _from: SocketAddr, _host: Option<&str>, _why: &SecurityError) {}
-}
-
-/// Where a connection arrived.
-pub struct LocalEndpoint<'a> {
-    pub socket: SocketAddr,
-    /// The shared-port name that the client asked for.
-    pub sock: Option<&'a str>,
-    pub address: &'a Address,
-    /// A broker carries the connection, so it comes from the broker's address.
-    pub is_relayed: bool,
-}
-
-/// What these may do depends on who sends them, so they demand authentication whatever the policy.
+/// What these commands may do depends on who sends them, so they demand authentication whatever the policy.
 const AUTHENTICATED_COMMANDS: [Command; 7] = [
     Command::DC_LIST_TOKEN_REQUEST,
     Command::DC_APPROVE_TOKEN_REQUEST,
@@ -85,7 +73,7 @@ impl Security {
         } else {
             let timeout = self.settings().rules(levels[0]).timeout;
             let negotiation = pin!(self.negotiate(stream, &request, (wanted, levels), from, local, commands));
-            // One that began any later could hardly finish, and would only waste the CPU.
+            // A handshake that began any later could hardly finish, and would only waste the CPU.
             let in_turns = HandshakeLimiter::for_levels(levels).run(timeout / 4 * 3, negotiation);
             let ended = match tokio::time::timeout(timeout, in_turns).await {
                 Ok(ended) => ended.unwrap_or(Err(SecurityError::NoTurn)),
@@ -130,7 +118,7 @@ impl Security {
         if !is_proved && (session.encrypt || encrypted || signed) {
             return Err(WireError::Forged.into());
         }
-        if let Some(protection) = session.protection(session.udp_key(cipher)).filter(|_| !is_proved) {
+        if !is_proved && let Some(protection) = session.protection(session.udp_key(cipher)) {
             message.unlock_secrets(&protection)?;
         }
         // Stock senders never sign a datagram, so its encryption has to count for integrity as well.
@@ -152,6 +140,7 @@ impl Security {
         Ok(AuthorizedCommand { command, peer, payload })
     }
 
+    /// Resumes the session that the client names, and switches the stream to its key.
     async fn resume(&self, stream: &mut Stream, request: &Ad, from: SocketAddr) -> Result<Peer, SecurityError> {
         let session = self.find_session(&request.string("Sid").unwrap_or_default()).await?;
         if request.boolean("ResumeResponse") == Some(true) {
@@ -168,10 +157,14 @@ impl Security {
         peer.version = peer.version.max(version_in(request));
         peer.listens_at =
             request.string("ServerCommandSock").and_then(|text| Some(address_digest(&Address::parse(&text).ok()?)));
-        protection.into_iter().try_for_each(|protection| stream.protect(protection))?;
+        if let Some(protection) = protection {
+            stream.protect(protection)?;
+        }
         Ok(peer)
     }
 
+    /// Makes a new session: it agrees on a policy, authenticates, derives the key, and tells the client whether it is
+    /// authorized.
     async fn negotiate(
         &self,
         stream: &mut Stream,
@@ -199,7 +192,7 @@ impl Security {
         let exchange = match (request.string("ECDHPublicKey"), negotiated.ciphers.first()) {
             (Some(theirs), Some(&cipher)) if wants_key => Some((KeyExchange::new()?, theirs, cipher)),
             _ if negotiated.encrypt || negotiated.sign => {
-                return Err(SecurityError::Policy("the client predates ECDH; upgrade it to HTCondor 10".into()));
+                return Err(PolicyMismatch::ClientPredatesEcdh.into());
             }
             _ => None,
         };
@@ -209,12 +202,11 @@ impl Security {
         stream.send(stream.message().ad(&decision.build())).await?;
 
         let authenticator = Authenticator { settings: &settings, peer_version: version_in(request), now };
-        let identity = match negotiated.authenticate {
-            true => authenticator
-                .serve(stream, &negotiated, local)
-                .await
-                .map_err(|why| settings.explain(why, &negotiated, levels[0]))?,
-            false => PeerIdentity::unauthenticated(),
+        let identity = if negotiated.authenticate {
+            let served = authenticator.serve(stream, &negotiated, local).await;
+            served.map_err(|why| settings.add_token_hint(why, &negotiated, levels[0]))?
+        } else {
+            PeerIdentity::unauthenticated()
         };
         let identity = PeerIdentity { is_startd: request.string("Subsystem").as_deref() == Some("STARTD"), ..identity };
         let key = exchange
@@ -231,11 +223,14 @@ impl Security {
         let session = SecuritySession { origin: settings.origin_of(&session, levels[0], now), ..session };
         let protection = session.protection(session.keys.first());
         let peer = Peer { is_relayed: local.is_relayed, ..session.peer(from, protection.as_ref()) };
-        protection.into_iter().try_for_each(|protection| stream.protect(protection))?;
+        if let Some(protection) = protection {
+            stream.protect(protection)?;
+        }
 
         // The client will reuse the session for each of these, so none may demand more than it has.
         // A command that is open to all shows nothing about the others, which a better login might be allowed.
-        let covered = AccessLevelSet::of(Some(levels[0]).filter(|_| !levels.contains(&AccessLevel::Allow)));
+        let is_open_to_all = levels.contains(&AccessLevel::Allow);
+        let covered = if is_open_to_all { AccessLevelSet::default() } else { AccessLevelSet::of([levels[0]]) };
         let valid = valid_commands(commands, |command, others| {
             let is_covered =
                 |&other: &AccessLevel| covered.contains(other) && settings.check_policy(&peer, other).is_ok();
@@ -250,13 +245,15 @@ impl Security {
             self.incoming.remember(session.id.clone(), Arc::new(session));
         }
         stream.send(stream.message().ad(&reply.build())).await?;
-        verdict.map(|()| peer).map_err(|why| SecurityError::Denied { command, why })
+        verdict.map_err(|why| SecurityError::Denied { command, why })?;
+        Ok(peer)
     }
 }
 
 impl SecuritySettings {
-    /// A stock client that has no token leaves the method out, and then fails at one that was never meant for it.
-    fn explain(&self, error: SecurityError, negotiated: &NegotiatedPolicy, level: AccessLevel) -> SecurityError {
+    /// HTCondor's client leaves IDTOKENS out if it has no token, and then fails at a method that was never meant for
+    /// it. The error should name the real cause.
+    fn add_token_hint(&self, error: SecurityError, negotiated: &NegotiatedPolicy, level: AccessLevel) -> SecurityError {
         let takes_tokens = self.policy(level).is_ok_and(|policy| policy.methods.contains(&AuthMethod::Token));
         match error {
             SecurityError::Authentication(why) if takes_tokens && !negotiated.methods.contains(&AuthMethod::Token) => {
@@ -267,6 +264,8 @@ impl SecuritySettings {
         }
     }
 
+    /// Combines the level's policy with the client's request. SSL and SCITOKENS are left out if this host has no
+    /// certificate.
     async fn negotiate_policy(
         &self,
         request: &Ad,
@@ -298,22 +297,11 @@ impl SecuritySettings {
     }
 }
 
-pub(crate) fn valid_commands(
-    commands: &impl CommandTable,
-    is_valid: impl Fn(Command, &[AccessLevel]) -> bool,
-) -> String {
-    let valid = commands.all().into_iter().filter(|(command, levels)| is_valid(*command, levels));
-    valid.map(|(command, _)| command.0.to_string()).collect::<Vec<_>>().join(",")
-}
-
-pub(crate) fn version_in(ad: &Ad) -> Version {
-    ad.string("RemoteVersion").and_then(|text| Version::parse(&text)).unwrap_or_default()
-}
-
 fn command_in(request: &Ad, name: &str) -> Result<Command, WireError> {
     request.int(name).map(Command).ok_or(WireError::Missing("a command number"))
 }
 
+/// The answer to `DC_SEC_QUERY`, which `condor_ping` sends.
 fn ping_reply(peer: &Peer, authorized: bool) -> Ad {
     let mut reply = Ad::builder();
     if let Some(token) = &peer.identity.token {

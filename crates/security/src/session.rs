@@ -1,4 +1,4 @@
-//! Sessions: what lets a later connection skip authentication.
+//! Security sessions, which let a later connection skip authentication, and the cache that holds them.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -9,39 +9,52 @@ use eyrie_wire::{Cipher, Protection, SessionKey, Version};
 use parking_lot::Mutex;
 use tracing::warn;
 
+use crate::error::SecurityError;
+use crate::level::AccessLevel;
 use crate::method::AuthMethod;
-use crate::peer::{IdentityProof, PeerIdentity};
+use crate::peer::{IdentityProof, Peer, PeerIdentity};
 use crate::policy::NegotiatedPolicy;
-use crate::saved::SessionOrigin;
-use crate::{Peer, SecurityError};
 
 const LIMITS: SessionLimits = SessionLimits { negotiated: 2_000_000, anonymous: 200_000, claims: 2_000_000 };
 
 /// How many sessions of each class a table holds. No class takes room from another.
 #[derive(Clone, Copy)]
 struct SessionLimits {
-    /// Those of named users. Each user gets at most half of the room that the others leave.
+    /// The limit for named users. Each user gets at most half of the room that the others leave.
     negotiated: usize,
-    /// Anyone can make these, under any number of names.
+    /// The limit for sessions that anyone can make, under any number of names.
     anonymous: usize,
-    /// Those of claims, capabilities and the family.
+    /// The limit for the sessions of claims, capabilities and the family.
     claims: usize,
 }
 
+/// What two ends have agreed on: who the other is, the keys, and how long both last.
 pub(crate) struct SecuritySession {
     pub(crate) id: String,
     pub(crate) identity: Arc<PeerIdentity>,
     pub(crate) version: Version,
-    /// One for each cipher that the session may use; the first is for TCP.
+    /// A key for each cipher that the session may use. The first is for TCP.
     pub(crate) keys: Vec<SessionKey>,
     pub(crate) encrypt: bool,
     pub(crate) sign: bool,
+    /// The Unix time after which the session ends.
     pub(crate) expires: i64,
-    /// How long it may go unused; 0 for no limit.
+    /// How many seconds the session may go unused; 0 for no limit.
     pub(crate) lease: i64,
     pub(crate) last_used: AtomicI64,
-    /// `None` for one that must not outlive its daemon.
+    /// `None` for a session that must not outlive its daemon.
     pub(crate) origin: Option<SessionOrigin>,
+}
+
+/// How a session was granted, which is checked again when it is restored after a restart.
+#[derive(Clone, Copy)]
+pub(crate) struct SessionOrigin {
+    pub(crate) level: AccessLevel,
+    pub(crate) made: i64,
+    /// A digest of the signing key, password, map file or CAs by which the session's user was known.
+    pub(crate) credentials_digest: u64,
+    /// The session came from a SciToken and was restored, and the issuer has not been asked since.
+    pub(crate) awaits_issuer: bool,
 }
 
 impl SecuritySession {
@@ -69,6 +82,7 @@ impl SecuritySession {
         }
     }
 
+    /// Completes a negotiated session. A server adds `duration_slop`, so that the client's copy expires first.
     pub(crate) fn with_id_and_lifetime(
         self,
         id: String,
@@ -94,14 +108,16 @@ impl SecuritySession {
         key.map(|key| Protection { key: key.clone(), encrypt: self.encrypt, sign: self.sign })
     }
 
-    /// UDP cannot use AES, whose packets must come in order.
+    /// The key for datagrams. UDP cannot use AES, whose packets must come in order.
     pub(crate) fn udp_key(&self, preferred: Cipher) -> Option<&SessionKey> {
         let first = self.keys.first().filter(|key| key.cipher() != Cipher::Aes);
         first.or_else(|| self.keys.iter().find(|key| key.cipher() == preferred))
     }
 
+    /// The other end of a connection that uses this session.
     pub(crate) fn peer(&self, socket: SocketAddr, protection: Option<&Protection>) -> Peer {
-        let (encrypted, signed) = protection.map_or((false, false), |p| (p.encrypts(), p.signs()));
+        let encrypted = protection.is_some_and(Protection::encrypts);
+        let signed = protection.is_some_and(Protection::signs);
         let identity = self.identity.clone();
         let version = self.version;
         Peer { socket, is_relayed: false, identity, version, in_session: true, encrypted, signed, listens_at: None }
@@ -117,12 +133,14 @@ impl SecuritySession {
     }
 }
 
+/// The limit against which a session counts.
 enum SessionClass<'a> {
     Claim,
     Anonymous,
     User(&'a str),
 }
 
+/// The sessions of one direction, within [`LIMITS`].
 #[derive(Default)]
 pub(crate) struct SessionCache(Mutex<SessionTable>);
 
@@ -141,7 +159,7 @@ struct SessionCounts {
 }
 
 impl SessionCache {
-    /// Renews the session's lease.
+    /// Finds a live session, and renews its lease.
     pub(crate) fn find(&self, key: &str, now: i64) -> Option<Arc<SecuritySession>> {
         let session = self.0.lock().sessions.get(key).filter(|session| session.is_live(now)).cloned();
         session.inspect(|session| session.last_used.store(now, Relaxed))
@@ -186,7 +204,7 @@ impl SessionCache {
 }
 
 impl SessionTable {
-    /// False if its class has no room.
+    /// False if the session's class has no room.
     fn insert(&mut self, key: String, session: &Arc<SecuritySession>, limits: SessionLimits) -> bool {
         self.remove(&key);
         let has_room = self.counts.has_room(session, limits);

@@ -1,10 +1,10 @@
-//! One copy of something costly for all the daemons of a process whose knobs agree.
+//! One copy of something costly, such as a parsed map file, for all the daemons of a process whose knobs agree.
 
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-/// A value lives as long as some `Settings` holds it.
+/// Values by the knobs that describe them. A value lives as long as some daemon's settings hold it.
 pub(crate) struct SharedByKnobs<K, V>(Mutex<Vec<(K, Weak<V>)>>);
 
 impl<K: PartialEq, V> SharedByKnobs<K, V> {
@@ -12,6 +12,7 @@ impl<K: PartialEq, V> SharedByKnobs<K, V> {
         Self(Mutex::new(Vec::new()))
     }
 
+    /// The live value for this key, or else a new one from `make`.
     pub(crate) fn find_or<E>(&self, key: K, make: impl FnOnce(&K) -> Result<V, E>) -> Result<Arc<V>, E> {
         let mut entries = self.0.lock();
         entries.retain(|(_, value)| value.strong_count() > 0);

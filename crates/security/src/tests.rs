@@ -5,6 +5,7 @@ mod requests;
 mod saved;
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_config::{Config, ConfigSource};
@@ -19,6 +20,7 @@ const NOW: i64 = 1_800_000_000;
 const READ: Command = Command::DC_NOP_READ;
 const WRITE: Command = Command::DC_NOP_WRITE;
 const ADMINISTER: Command = Command::DC_NOP_ADMINISTRATOR;
+const REQUIREMENTS: &[&str] = &["NEVER", "OPTIONAL", "PREFERRED", "REQUIRED"];
 const BY_TOKEN: &str = "SEC_DEFAULT_AUTHENTICATION = REQUIRED\nSEC_DEFAULT_AUTHENTICATION_METHODS = IDTOKENS\n";
 
 struct NopCommands;
@@ -132,8 +134,8 @@ fn call_by(
         (Ok(()), Ok(peer)) => Ok(peer),
         (client, server) => Err(format!(
             "client: {:?}; server: {:?}",
-            client.err().map(|e| e.to_string()),
-            server.err().map(|e| e.to_string())
+            client.err().map(|error| error.to_string()),
+            server.err().map(|error| error.to_string())
         )),
     }
 }
@@ -149,7 +151,7 @@ proptest! {
 
     #[test]
     fn whatever_the_two_policies_a_connection_has_all_that_either_requires(
-        needs in prop::array::uniform2(prop::array::uniform4(prop::sample::select(&["NEVER", "OPTIONAL", "PREFERRED", "REQUIRED"][..]))),
+        needs in prop::array::uniform2(prop::array::uniform4(prop::sample::select(REQUIREMENTS))),
         cipher in prop::sample::select(&["AES", "BLOWFISH", "3DES"][..]),
     ) {
         let config = |needs: [&str; 4]| {
@@ -166,7 +168,10 @@ proptest! {
                     let has = [peer.method().is_some(), peer.encrypted, peer.signed];
                     prop_assert!((0..3).all(|feature| has[feature] || !any(feature, "REQUIRED")));
                 }
-                Err(why) => prop_assert!(needs.as_flattened().contains(&"NEVER") && needs.as_flattened().contains(&"REQUIRED"), "{why}"),
+                Err(why) => {
+                    let all = needs.as_flattened();
+                    prop_assert!(all.contains(&"NEVER") && all.contains(&"REQUIRED"), "{why}");
+                }
             }
         }
     }

@@ -1,34 +1,32 @@
 //! The `AUTH_SSL_*` knobs, and the OpenSSL contexts that they describe.
 
+pub(crate) mod credential;
 pub(crate) mod known_hosts;
 pub(crate) mod names;
 pub(crate) mod trust;
 
-use std::error::Error;
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use eyrie_config::{BadKnob, Config};
 use eyrie_meter::CpuActivity;
-use known_hosts::KnownHosts;
-use openssl::asn1::Asn1Time;
-use openssl::pkey::{PKey, Private};
+use openssl::error::ErrorStack;
 use openssl::ssl::{SslContext, SslMethod, SslMode, SslOptions, SslSessionCacheMode, SslVerifyMode, SslVersion};
-use openssl::stack::Stack;
-use openssl::x509::store::X509Store;
 use openssl::x509::verify::X509VerifyFlags;
-use openssl::x509::{X509, X509StoreContext};
 use tracing::warn;
-use trust::TrustedCas;
 
-use crate::key_reader::key_reader;
 use crate::shared::SharedByKnobs;
+use crate::tls::credential::{TlsCredential, TlsCredentialError};
+use crate::tls::known_hosts::KnownHosts;
+use crate::tls::trust::TrustedCas;
 
 /// How soon renewed files are noticed without a reconfig.
 const KEEP_SECONDS: i64 = 300;
 const RETRY_SECONDS: i64 = 10;
 
+/// The `AUTH_SSL_*` knobs of both roles.
 pub(crate) struct TlsSettings {
     pub(crate) server: Arc<TlsContextCache>,
     pub(crate) client: Arc<TlsContextCache>,
@@ -38,10 +36,10 @@ pub(crate) struct TlsSettings {
     pub(crate) known_hosts: Arc<KnownHosts>,
 }
 
-/// The context of one end, built when it is first needed.
+/// The OpenSSL context of one role, which is built when it is first needed.
 pub(crate) struct TlsContextCache {
     knobs: TlsKnobs,
-    /// Set by each reading of the config.
+    /// Each reading of the config sets this, so that a reconfig reloads the files.
     is_stale: AtomicBool,
     loaded: tokio::sync::Mutex<Option<CachedTlsContext>>,
     /// The digest of the CAs of the latest context.
@@ -50,35 +48,54 @@ pub(crate) struct TlsContextCache {
 
 struct CachedTlsContext {
     until: i64,
-    context: Result<SslContext, String>,
+    context: Result<SslContext, TlsContextError>,
 }
 
+/// The `AUTH_SSL_SERVER_*` or the `AUTH_SSL_CLIENT_*` knobs.
 #[derive(Clone, PartialEq)]
 struct TlsKnobs {
-    /// `SERVER` or `CLIENT`.
-    role: &'static str,
+    role: TlsRole,
     trust: TrustedCas,
-    /// Certificate and key files, to choose from.
+    /// Pairs of a certificate file and its key file. The first usable pair counts.
     pairs: Vec<(PathBuf, PathBuf)>,
+    /// Whether this role cannot work without a certificate.
     needs_pair: bool,
-    /// Whether the administrator named the files, so that their absence is news.
+    /// Whether the administrator named the files, so that their absence deserves a warning.
     is_configured: bool,
     allows_proxies: bool,
     ciphers: Option<String>,
 }
 
-pub(crate) struct TlsCredential {
-    certificate: X509,
-    chain: Vec<X509>,
-    key: PKey<Private>,
+/// Which end of a connection a context is for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum TlsRole {
+    Server,
+    Client,
+}
+
+/// Why this host cannot play one role in TLS.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum TlsContextError {
+    #[error(
+        "there is no usable certificate: {}check AUTH_SSL_{role}_CERTFILE and AUTH_SSL_{role}_KEYFILE",
+        each_with_semicolon(problems)
+    )]
+    NoCertificate { role: TlsRole, problems: Vec<TlsCredentialError> },
+    #[error("AUTH_SSL_CIPHERLIST names no cipher that OpenSSL has")]
+    NoCipher,
+    #[error(transparent)]
+    OpenSsl(#[from] ErrorStack),
+    /// The thread that was loading the files did not finish.
+    #[error("{0}")]
+    Interrupted(String),
 }
 
 impl TlsSettings {
     pub(crate) fn read(config: &Config) -> Result<Self, BadKnob> {
         let requires_certificate = config.boolean("AUTH_SSL_REQUIRE_CLIENT_CERTIFICATE")?;
-        let mut server = TlsKnobs::read(config, "SERVER", true)?;
+        let mut server = TlsKnobs::read(config, TlsRole::Server, true)?;
         server.allows_proxies = config.boolean("AUTH_SSL_ALLOW_CLIENT_PROXY")?;
-        let mut client = TlsKnobs::read(config, "CLIENT", requires_certificate)?;
+        let mut client = TlsKnobs::read(config, TlsRole::Client, requires_certificate)?;
         if config.boolean("AUTH_SSL_USE_CLIENT_PROXY_ENV_VAR")?
             && let Some(proxy) = std::env::var_os("X509_USER_PROXY")
         {
@@ -94,13 +111,17 @@ impl TlsSettings {
         })
     }
 
+    /// The files of private keys.
     pub(crate) fn keys(&self) -> impl Iterator<Item = &PathBuf> {
         self.server.knobs.pairs.iter().chain(&self.client.knobs.pairs).map(|(_, key)| key)
     }
 
+    /// Every file and folder that TLS reads through the key reader.
     pub(crate) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
-        let sides = [&self.server.knobs, &self.client.knobs].into_iter();
-        let files = sides.flat_map(|side| side.pairs.iter().flat_map(|(a, b)| [a, b]).chain(side.trust.paths()));
+        let roles = [&self.server.knobs, &self.client.knobs].into_iter();
+        let files = roles.flat_map(|knobs| {
+            knobs.pairs.iter().flat_map(|(certificate, key)| [certificate, key]).chain(knobs.trust.paths())
+        });
         files.chain(self.known_hosts.key_reader_path())
     }
 }
@@ -111,7 +132,9 @@ impl TlsContextCache {
         let new = |knobs: &TlsKnobs| {
             Ok(Self { knobs: knobs.clone(), is_stale: false.into(), loaded: None.into(), authorities: None.into() })
         };
-        CACHES.find_or(knobs, new).inspect(|side| side.is_stale.store(true, SeqCst))
+        let cache = CACHES.find_or::<BadKnob>(knobs, new)?;
+        cache.is_stale.store(true, SeqCst);
+        Ok(cache)
     }
 
     /// Certificate and key files.
@@ -119,6 +142,7 @@ impl TlsContextCache {
         &self.knobs.pairs
     }
 
+    /// The CA file that counts, which is the last that exists.
     pub(crate) fn authority_file(&self) -> Option<&Path> {
         self.knobs.trust.files.iter().rev().map(PathBuf::as_path).find(|path| path.is_file())
     }
@@ -134,7 +158,8 @@ impl TlsContextCache {
         *self.authorities.lock() = digest;
     }
 
-    pub(crate) async fn context(&self, now: i64) -> Result<SslContext, String> {
+    /// The context, which is built again off the I/O threads once it is old or stale.
+    pub(crate) async fn context(&self, now: i64) -> Result<SslContext, TlsContextError> {
         let mut loaded = self.loaded.lock().await;
         if self.is_stale.swap(false, SeqCst) {
             *loaded = None;
@@ -143,15 +168,18 @@ impl TlsContextCache {
             return loaded.context.clone();
         }
         let knobs = self.knobs.clone();
-        let build = move || CpuActivity::Handshakes.count(|| knobs.context(now)).map_err(|why| why.to_string());
+        let build = move || CpuActivity::Handshakes.count(|| knobs.context(now));
         let built = eyrie_host::spawn_blocking(build).await;
-        let context = built.unwrap_or_else(|error| Err(error.to_string()));
+        let context = built.unwrap_or_else(|error| Err(TlsContextError::Interrupted(error.to_string())));
         if let Ok(context) = &context {
             *self.authorities.lock() = Some(trust::digest_of_cas(context.cert_store()));
         }
         let was_working = loaded.as_ref().is_none_or(|loaded| loaded.context.is_ok());
-        if let Some(why) = context.as_ref().err().filter(|_| self.knobs.is_configured && was_working) {
-            warn!("SSL cannot be used as a {}: {why}", self.knobs.role.to_lowercase());
+        if let Err(why) = &context
+            && self.knobs.is_configured
+            && was_working
+        {
+            warn!("SSL cannot be used as a {}: {why}", self.knobs.role.to_string().to_lowercase());
         }
         let until = now + if context.is_ok() { KEEP_SECONDS } else { RETRY_SECONDS };
         loaded.insert(CachedTlsContext { until, context }).context.clone()
@@ -159,7 +187,7 @@ impl TlsContextCache {
 }
 
 impl TlsKnobs {
-    fn read(config: &Config, role: &'static str, needs_pair: bool) -> Result<Self, BadKnob> {
+    fn read(config: &Config, role: TlsRole, needs_pair: bool) -> Result<Self, BadKnob> {
         let knob = |name| format!("AUTH_SSL_{role}_{name}");
         let paths = |name| {
             let list = config.get(&knob(name))?.unwrap_or_default();
@@ -181,7 +209,7 @@ impl TlsKnobs {
         })
     }
 
-    fn context(&self, now: i64) -> Result<SslContext, Box<dyn Error>> {
+    fn context(&self, now: i64) -> Result<SslContext, TlsContextError> {
         let credential = self.credential(now)?;
         let store = self.trust.store()?;
         let mut context = SslContext::builder(SslMethod::tls())?;
@@ -200,21 +228,24 @@ impl TlsKnobs {
         if self.allows_proxies {
             context.verify_param_mut().set_flags(X509VerifyFlags::ALLOW_PROXY_CERTS)?;
         }
-        if let Some(ciphers) = &self.ciphers {
-            let set = !ciphers.contains('\0') && context.set_cipher_list(ciphers).is_ok();
-            set.then_some(()).ok_or("AUTH_SSL_CIPHERLIST names no cipher that OpenSSL has")?;
+        if let Some(ciphers) = &self.ciphers
+            && (ciphers.contains('\0') || context.set_cipher_list(ciphers).is_err())
+        {
+            return Err(TlsContextError::NoCipher);
         }
         if let Some(credential) = credential {
             context.set_certificate(&credential.certificate)?;
             context.set_private_key(&credential.key)?;
-            credential.into_chain(&store)?.into_iter().try_for_each(|link| context.add_extra_chain_cert(link))?;
+            for link in credential.into_chain(&store)? {
+                context.add_extra_chain_cert(link)?;
+            }
         }
         context.set_cert_store(store);
         Ok(context.build())
     }
 
     /// The first pair that can be used.
-    fn credential(&self, now: i64) -> Result<Option<TlsCredential>, String> {
+    fn credential(&self, now: i64) -> Result<Option<TlsCredential>, TlsContextError> {
         let mut problems = Vec::new();
         for (certificate, key) in &self.pairs {
             match TlsCredential::load(certificate, key, now) {
@@ -222,8 +253,7 @@ impl TlsKnobs {
                 Err(why) => problems.push(why),
             }
         }
-        problems.push(format!("check AUTH_SSL_{0}_CERTFILE and AUTH_SSL_{0}_KEYFILE", self.role));
-        let problem = format!("there is no usable certificate: {}", problems.join("; "));
+        let problem = TlsContextError::NoCertificate { role: self.role, problems };
         if self.needs_pair {
             return Err(problem);
         }
@@ -234,32 +264,16 @@ impl TlsKnobs {
     }
 }
 
-impl TlsCredential {
-    pub(crate) fn load(certificate_file: &Path, key_file: &Path, now: i64) -> Result<Self, String> {
-        let problem = |path: &Path, what| format!("{}: {what}", path.display());
-        let mut chain =
-            X509::stack_from_pem(&key_reader().read(certificate_file, false)?).unwrap_or_default().into_iter();
-        let certificate = chain.next().ok_or_else(|| problem(certificate_file, "it holds no PEM certificate"))?;
-        // Without a passphrase, OpenSSL would ask the terminal for one.
-        let key = PKey::private_key_from_pem_passphrase(&key_reader().read(key_file, false)?, b"")
-            .map_err(|_| problem(key_file, "it holds no PEM key, or one with a passphrase"))?;
-        if !certificate.public_key().is_ok_and(|public| public.public_eq(&key)) {
-            return Err(problem(key_file, "it is the key of another certificate"));
-        }
-        if Asn1Time::from_unix(now).is_ok_and(|now| certificate.not_after() < now) {
-            return Err(problem(certificate_file, "it has expired"));
-        }
-        Ok(Self { certificate, chain: chain.collect(), key })
-    }
-
-    /// The file's chain, or else the one that the trusted CAs give. OpenSSL would look for that at each handshake.
-    fn into_chain(self, store: &X509Store) -> Result<Vec<X509>, openssl::error::ErrorStack> {
-        if !self.chain.is_empty() {
-            return Ok(self.chain);
-        }
-        X509StoreContext::new()?.init(store, &self.certificate, &*Stack::new()?, |search| {
-            search.verify_cert()?;
-            Ok(search.chain().into_iter().flatten().skip(1).map(ToOwned::to_owned).collect())
+/// The role as the names of the knobs spell it.
+impl fmt::Display for TlsRole {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Server => "SERVER",
+            Self::Client => "CLIENT",
         })
     }
+}
+
+fn each_with_semicolon(problems: &[TlsCredentialError]) -> String {
+    problems.iter().map(|problem| format!("{problem}; ")).collect()
 }

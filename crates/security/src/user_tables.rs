@@ -7,18 +7,19 @@ use eyrie_config::{BadKnob, Config};
 use eyrie_host::hash::SipHashMap;
 use parking_lot::Mutex;
 
-use crate::UserMap;
+use crate::map_file::UserMap;
 
 /// Users' expressions choose the names, so the cache is emptied when it has this many.
 const MAX_CACHED_HOMES: usize = 10_000;
 /// Longer than any user's name.
 const MAX_USER_NAME: usize = 256;
 
+/// The tables that one daemon's expressions can look names up in.
 pub struct DaemonUserTables {
     daemon: String,
-    /// By name, in lower case.
+    /// The user maps, by their names in lower case.
     maps: SipHashMap<String, UserMap>,
-    /// `None` if `CLASSAD_ENABLE_USER_HOME` is false.
+    /// A cache of users' home directories. `None` if `CLASSAD_ENABLE_USER_HOME` is false.
     homes: Option<Mutex<SipHashMap<String, Option<String>>>>,
 }
 

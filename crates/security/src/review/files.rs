@@ -1,4 +1,4 @@
-//! Keys, tokens and certificates that are missing, exposed or out of date.
+//! The checks of `eyrie doctor` on keys, tokens and certificates: whether any is missing, exposed or out of date.
 
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
@@ -10,13 +10,18 @@ use openssl::asn1::Asn1Time;
 use openssl::x509::X509;
 
 use crate::key_reader::{KeyReader, OwnRightsReader};
+use crate::level::AccessLevel;
 use crate::method::AuthMethod;
-use crate::tls::{TlsContextCache, TlsCredential};
-use crate::{AccessLevel, SecuritySettings};
+use crate::settings::SecuritySettings;
+use crate::tls::credential::TlsCredential;
+use crate::tls::{TlsContextCache, TlsRole};
 
-/// Enough to get a new certificate.
+/// A certificate is reported this long before it expires, which is enough to get a new one.
 const NOTICE_DAYS: i64 = 30;
 const DAY: i64 = 86_400;
+/// Permission bits that a secret file must not have.
+const GROUP_AND_OTHERS: u32 = 0o077;
+const OTHERS: u32 = 0o007;
 
 struct FileReview<'a> {
     settings: &'a SecuritySettings,
@@ -26,13 +31,13 @@ struct FileReview<'a> {
 }
 
 impl SecuritySettings {
-    /// It reads with this process's own rights, and writes nothing.
+    /// Checks the files that the security knobs name. It reads with this process's own rights, and writes nothing.
     pub fn review_files(&self, config: &Config, now: i64) -> Vec<ConfigFinding> {
         let mut review = FileReview { settings: self, config, now, findings: Vec::new() };
         review.keys();
         review.tokens();
-        review.certificates(&self.tls.server, "SERVER");
-        review.certificates(&self.tls.client, "CLIENT");
+        review.certificates(&self.tls.server, TlsRole::Server);
+        review.certificates(&self.tls.client, TlsRole::Client);
         review.findings
     }
 }
@@ -49,7 +54,9 @@ impl FileReview<'_> {
         let others = keyring.files(keyring.locations.key_folder.as_deref()).into_values();
         let others = others.filter(|path| ![password, pool_key].contains(&Some(path)));
         keys.extend(others.map(|path| ("SEC_PASSWORD_DIRECTORY", path)));
-        keys.iter().for_each(|(knob, path)| self.check_secret_file(knob, path, 0o077));
+        for (knob, path) in &keys {
+            self.check_secret_file(knob, path, GROUP_AND_OTHERS);
+        }
 
         if password.is_none_or(is_missing)
             && let Some(severity) = self.severity_if_broken(AuthMethod::Password)
@@ -78,10 +85,9 @@ impl FileReview<'_> {
         } else {
             "SEC_TOKEN_SYSTEM_DIRECTORY"
         };
-        keyring
-            .files(keyring.locations.token_folder.as_deref())
-            .values()
-            .for_each(|path| self.check_secret_file(knob, path, 0o077));
+        for path in keyring.files(keyring.locations.token_folder.as_deref()).values() {
+            self.check_secret_file(knob, path, GROUP_AND_OTHERS);
+        }
         for token in self.settings.held_tokens().into_iter().flatten() {
             if token.int("exp").is_some_and(|end| end < self.now) {
                 let message = format!("A token in {} has expired.", token.string("file").unwrap_or_default());
@@ -90,16 +96,19 @@ impl FileReview<'_> {
         }
     }
 
-    fn certificates(&mut self, contexts: &TlsContextCache, role: &str) {
-        let [certfile, keyfile, cafile] = ["CERTFILE", "KEYFILE", "CAFILE"].map(|end| format!("AUTH_SSL_{role}_{end}"));
+    fn certificates(&mut self, contexts: &TlsContextCache, role: TlsRole) {
+        let certfile = format!("AUTH_SSL_{role}_CERTFILE");
+        let keyfile = format!("AUTH_SSL_{role}_KEYFILE");
+        let cafile = format!("AUTH_SSL_{role}_CAFILE");
         let works =
             |(certificate, key): &(_, _)| TlsCredential::load(Path::new(certificate), Path::new(key), self.now).is_ok();
         let has_working_pair = contexts.pairs().iter().any(works);
-        let need =
-            self.severity_if_broken(AuthMethod::Ssl).filter(|_| role == "SERVER" && self.config.is_set(&certfile));
+        let need = self
+            .severity_if_broken(AuthMethod::Ssl)
+            .filter(|_| role == TlsRole::Server && self.config.is_set(&certfile));
         for (certificate, key) in contexts.pairs() {
             // A certificate's key is often shared with a group, and HTCondor does not mind.
-            self.check_secret_file(&keyfile, key, 0o007);
+            self.check_secret_file(&keyfile, key, OTHERS);
             let has_expired =
                 self.check_expiry(&certfile, certificate, if has_working_pair { Warning } else { Error }, 1);
             let is_closed = [certificate, key].iter().any(|path| is_closed(path));
@@ -116,7 +125,8 @@ impl FileReview<'_> {
         }
     }
 
-    /// Of the first so many certificates of a file, the one that lasts longest counts. True if that has expired.
+    /// Reports a certificate file that expires soon, and gives true if it has expired. Of the file's `first`
+    /// certificates, the one that lasts longest counts.
     fn check_expiry(&mut self, knob: &str, path: &Path, severity: Severity, first: usize) -> bool {
         let chain =
             OwnRightsReader.read(path, false).ok().and_then(|pem| X509::stack_from_pem(&pem).ok()).unwrap_or_default();
@@ -124,8 +134,11 @@ impl FileReview<'_> {
             let left = Asn1Time::from_unix(self.now).and_then(|now| now.diff(certificate.not_after())).ok()?;
             Some(i64::from(left.days) * DAY + i64::from(left.secs))
         };
-        let left =
-            chain.iter().take(first).filter_map(|one| Some((seconds_left(one)?, one))).max_by_key(|(left, _)| *left);
+        let left = chain
+            .iter()
+            .take(first)
+            .filter_map(|certificate| Some((seconds_left(certificate)?, certificate)))
+            .max_by_key(|(left, _)| *left);
         let Some((left, last)) = left.filter(|(left, _)| *left < NOTICE_DAYS * DAY) else { return false };
         let (severity, verb) = if left < 0 { (severity, "expired") } else { (Warning, "expires") };
         let message = format!("The certificate in {} {verb} on {}.", path.display(), last.not_after());
@@ -138,7 +151,7 @@ impl FileReview<'_> {
         left < 0
     }
 
-    /// `forbidden` are the permissions that it must not have.
+    /// Reports a secret that has any of the `forbidden` permission bits, or that cannot be used.
     fn check_secret_file(&mut self, knob: &str, path: &Path, forbidden: u32) {
         let shown = path.display();
         let file = path.metadata();
@@ -157,7 +170,7 @@ impl FileReview<'_> {
                     fix,
                 );
             }
-            Ok(_) if forbidden == 0o077 => {
+            Ok(_) if forbidden == GROUP_AND_OTHERS => {
                 if let Err(why) = OwnRightsReader.read(path, true) {
                     self.add((Error, "missing_key"), knob, format!("It cannot be used: {why}."), "Correct the file.");
                 }
@@ -187,6 +200,7 @@ fn is_missing(path: &Path) -> bool {
     matches!(path.try_exists(), Ok(false))
 }
 
+/// Whether this user is denied the right to read the file.
 fn is_closed(path: &Path) -> bool {
     // Opening anything but a plain file might block.
     let opened =

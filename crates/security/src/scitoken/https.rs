@@ -1,6 +1,5 @@
 //! Blocking HTTPS requests, bounded in time and size.
 
-use std::error::Error;
 use std::io::{self, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::time::Duration;
@@ -12,7 +11,7 @@ use openssl::ssl::{SslConnector, SslMethod, SslVersion};
 
 use crate::tls::trust::TrustedCas;
 
-/// For all the requests of one [`HttpsClient`] together. It is less than a client waits.
+/// The time for all the requests of one [`HttpsClient`] together. It is less than a client waits for its handshake.
 const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_ANSWER: usize = 1 << 20;
@@ -24,7 +23,38 @@ pub(super) struct HttpsClient {
 
 /// A socket on which a trickle cannot outlast the deadline.
 #[derive(Debug)]
-struct DeadlineSocket(TcpStream, Instant);
+struct DeadlineSocket {
+    socket: TcpStream,
+    deadline: Instant,
+}
+
+/// Why a request gave no body.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum HttpsError {
+    #[error("it is not an https URL")]
+    NotHttps,
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    /// OpenSSL's account of a failed handshake. Its own error is not kept, since that holds the socket open.
+    #[error("{0}")]
+    Handshake(String),
+    #[error("the answer has status {0}")]
+    Status(u16),
+    #[error("the answer is cut short")]
+    CutShort,
+    #[error("the answer is longer than 1 MiB")]
+    TooLong,
+    #[error("a chunk has no size")]
+    NoChunkSize,
+    #[error(transparent)]
+    BadHead(#[from] httparse::Error),
+    #[error(transparent)]
+    BadNumber(#[from] std::num::ParseIntError),
+    #[error(transparent)]
+    BadText(#[from] std::str::Utf8Error),
+    #[error(transparent)]
+    HugeChunk(#[from] std::num::TryFromIntError),
+}
 
 impl HttpsClient {
     pub(super) fn new() -> Result<Self, ErrorStack> {
@@ -34,21 +64,22 @@ impl HttpsClient {
         Ok(Self { connector: connector.build(), deadline: Instant::now() + FETCH_TIMEOUT })
     }
 
-    /// Redirections are not followed.
-    pub(super) fn get(&self, url: &str) -> Result<Vec<u8>, Box<dyn Error>> {
+    /// Fetches the body at a URL. Redirections are not followed.
+    pub(super) fn get(&self, url: &str) -> Result<Vec<u8>, HttpsError> {
         let rest = url.strip_prefix("https://").filter(|rest| rest.bytes().all(|byte| byte.is_ascii_graphic()));
-        let rest = rest.ok_or("it is not an https URL")?;
+        let rest = rest.ok_or(HttpsError::NotHttps)?;
         let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
         let (host, port) =
             authority.rsplit_once(':').filter(|_| !authority.ends_with(']')).unwrap_or((authority, "443"));
         let host = host.trim_matches(['[', ']']);
 
-        let mut socket = Err(io::ErrorKind::AddrNotAvailable.into());
+        let mut socket: io::Result<TcpStream> = Err(io::ErrorKind::AddrNotAvailable.into());
         for address in (host, port.parse::<u16>()?).to_socket_addrs()? {
-            let timeout = left(self.deadline).map(|left| left.min(CONNECT_TIMEOUT));
+            let timeout = time_left(self.deadline).map(|left| left.min(CONNECT_TIMEOUT));
             socket = socket.or_else(|_| TcpStream::connect_timeout(&address, timeout?));
         }
-        let mut tls = self.connector.connect(host, DeadlineSocket(socket?, self.deadline))?;
+        let socket = DeadlineSocket { socket: socket?, deadline: self.deadline };
+        let mut tls = self.connector.connect(host, socket).map_err(|error| HttpsError::Handshake(error.to_string()))?;
         let headers =
             format!("Host: {authority}\r\nUser-Agent: Eyrie\r\nAccept: application/json\r\nConnection: close");
         tls.write_all(format!("GET /{path} HTTP/1.1\r\n{headers}\r\n\r\n").as_bytes())?;
@@ -60,21 +91,21 @@ impl HttpsClient {
             answer.extend(&piece[..count]);
             match body(&answer, count == 0)? {
                 Some(body) => return Ok(body),
-                None if count == 0 => return Err("the answer is cut short".into()),
+                None if count == 0 => return Err(HttpsError::CutShort),
                 None => {}
             }
         }
-        Err("the answer is longer than 1 MiB".into())
+        Err(HttpsError::TooLong)
     }
 }
 
-/// `None` while more must come.
-fn body(answer: &[u8], has_ended: bool) -> Result<Option<Vec<u8>>, Box<dyn Error>> {
+/// The body of an HTTP answer, or `None` while more of it must come.
+fn body(answer: &[u8], has_ended: bool) -> Result<Option<Vec<u8>>, HttpsError> {
     let mut headers = [httparse::EMPTY_HEADER; 100];
     let mut head = httparse::Response::new(&mut headers);
     let Complete(start) = head.parse(answer)? else { return Ok(None) };
     if head.code != Some(200) {
-        return Err(format!("the answer has status {}", head.code.unwrap_or(0)).into());
+        return Err(HttpsError::Status(head.code.unwrap_or(0)));
     }
     let header = |name| head.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name));
     let mut rest = &answer[start..];
@@ -83,7 +114,7 @@ fn body(answer: &[u8], has_ended: bool) -> Result<Option<Vec<u8>>, Box<dyn Error
         return Ok(rest.get(..str::from_utf8(length.value)?.trim().parse::<usize>()?).map(Vec::from));
     }
     let mut body = Vec::new();
-    while let Complete((start, size)) = httparse::parse_chunk_size(rest).map_err(|_| "a chunk has no size")? {
+    while let Complete((start, size)) = httparse::parse_chunk_size(rest).map_err(|_| HttpsError::NoChunkSize)? {
         if size == 0 {
             return Ok(Some(body));
         }
@@ -94,8 +125,9 @@ fn body(answer: &[u8], has_ended: bool) -> Result<Option<Vec<u8>>, Box<dyn Error
     Ok(None)
 }
 
-fn left(deadline: Instant) -> io::Result<Duration> {
-    Some(deadline.saturating_duration_since(Instant::now())).filter(|left| !left.is_zero()).ok_or_else(too_slow)
+fn time_left(deadline: Instant) -> io::Result<Duration> {
+    let left = deadline.saturating_duration_since(Instant::now());
+    if left.is_zero() { Err(too_slow()) } else { Ok(left) }
 }
 
 fn too_slow() -> io::Error {
@@ -109,15 +141,15 @@ fn timed_out(error: io::Error) -> io::Error {
 
 impl Read for DeadlineSocket {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        self.0.set_read_timeout(Some(left(self.1)?))?;
-        self.0.read(bytes).map_err(timed_out)
+        self.socket.set_read_timeout(Some(time_left(self.deadline)?))?;
+        self.socket.read(bytes).map_err(timed_out)
     }
 }
 
 impl Write for DeadlineSocket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.set_write_timeout(Some(left(self.1)?))?;
-        self.0.write(bytes).map_err(timed_out)
+        self.socket.set_write_timeout(Some(time_left(self.deadline)?))?;
+        self.socket.write(bytes).map_err(timed_out)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -11,7 +11,7 @@ use openssl::rsa::Rsa;
 use openssl::sign::Verifier;
 use serde_json::Value as Json;
 
-use crate::token::decode_base64url;
+use crate::token_claims::decode_base64url;
 
 pub(super) struct PublishedKey {
     pub(super) id: String,

@@ -54,7 +54,8 @@ impl SecuredHost {
                 certificate.append_extension(extension.unwrap()).unwrap();
             }
             certificate.sign(&key, MessageDigest::sha256()).unwrap();
-            (signer, key) = (certificate.build(), own_key);
+            signer = certificate.build();
+            key = own_key;
             chain = [signer.to_pem().unwrap(), chain].concat();
         }
         let client = SecuredHost::with_ssl(&format!(

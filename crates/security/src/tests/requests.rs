@@ -5,7 +5,7 @@ use eyrie_classad::Ad;
 use super::*;
 use crate::method::AuthMethod;
 use crate::peer::{IdentityProof, PeerIdentity};
-use crate::token::TokenClaims;
+use crate::token_claims::TokenClaims;
 
 const ADMINISTERED: &str = "ALLOW_ADMINISTRATOR = admin@test\n";
 

@@ -1,8 +1,9 @@
-//! Whom a certificate stands for.
+//! The names in a certificate: its subject, and the hosts that it is for.
 
 use std::fmt::Write;
 use std::net::IpAddr;
 
+use openssl::error::ErrorStack;
 use openssl::nid::Nid;
 use openssl::stack::StackRef;
 use openssl::x509::{X509, X509Ref};
@@ -12,27 +13,41 @@ const PROXY: &[u8] = b"\x2b\x06\x01\x05\x05\x07\x01\x0e";
 const INDEPENDENT: &[u8] = b"\x2b\x06\x01\x05\x05\x07\x15\x02";
 const EXTENSIONS_TAG: u8 = 0xa3;
 
+/// Why a client's chain of certificates names nobody.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum CertificateChainError {
+    #[error("its certificate is not in DER")]
+    NotDer,
+    #[error("its proxy is independent, and so does not stand for its issuer")]
+    IndependentProxy,
+    #[error("its chain has only proxies")]
+    OnlyProxies,
+    #[error(transparent)]
+    OpenSsl(#[from] ErrorStack),
+}
+
 /// The subject of a verified chain's first certificate that is not a proxy.
-pub(crate) fn end_entity_subject(chain: &StackRef<X509>) -> Result<String, String> {
+pub(crate) fn end_entity_subject(chain: &StackRef<X509>) -> Result<String, CertificateChainError> {
     for certificate in chain {
-        let der = certificate.to_der().map_err(|error| error.to_string())?;
-        let extensions = extensions(&der).ok_or("its certificate is not in DER")?;
+        let der = certificate.to_der()?;
+        let extensions = extensions(&der).ok_or(CertificateChainError::NotDer)?;
         let Some((_, proxy)) = extensions.into_iter().find(|(id, _)| *id == PROXY) else {
             return Ok(subject(certificate));
         };
         if proxy.windows(INDEPENDENT.len()).any(|window| window == INDEPENDENT) {
-            return Err("its proxy is independent, and so does not stand for its issuer".into());
+            return Err(CertificateChainError::IndependentProxy);
         }
     }
-    Err("its chain has only proxies".into())
+    Err(CertificateChainError::OnlyProxies)
 }
 
-/// As map files spell it: `/O=Pool/CN=name`.
+/// The certificate's subject as map files spell it: `/O=Pool/CN=name`.
 pub(crate) fn subject(certificate: &X509Ref) -> String {
     let mut line = String::new();
     for entry in certificate.subject_name().entries() {
         let field = entry.object();
-        let known = Some(field.nid()).filter(|nid| *nid != Nid::UNDEF).and_then(|nid| nid.short_name().ok());
+        let known = if field.nid() == Nid::UNDEF { None } else { field.nid().short_name().ok() };
+        // Writing to a string cannot fail.
         let _ = write!(line, "/{}=", known.map_or_else(|| field.to_string(), String::from));
         for &byte in entry.data().as_slice() {
             // Unescaped, a value could pass for several fields.
@@ -46,7 +61,8 @@ pub(crate) fn subject(certificate: &X509Ref) -> String {
     line
 }
 
-/// As in stock, the common name counts even when there are alternative names.
+/// Whether the certificate names the host. As in HTCondor, the common name counts even when there are alternative
+/// names.
 pub(crate) fn is_for_host(certificate: &X509Ref, host: &str) -> bool {
     let address = host.parse().ok().map(|address| match address {
         IpAddr::V4(address) => address.octets().to_vec(),
@@ -60,7 +76,7 @@ pub(crate) fn is_for_host(certificate: &X509Ref, host: &str) -> bool {
     is_listed || common.is_some_and(|name| name.data().as_slice().eq_ignore_ascii_case(host.as_bytes()))
 }
 
-/// A `*` may end the first label.
+/// Whether a name in a certificate covers the host. A `*` may end the first label.
 fn covers(pattern: &str, host: &str) -> bool {
     match (pattern.split_once("*."), host.split_once('.')) {
         (Some((start, domain)), Some((label, rest))) => domain == rest && label.starts_with(start),

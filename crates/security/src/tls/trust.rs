@@ -1,4 +1,4 @@
-//! The certificate authorities that one end believes.
+//! The certificate authorities that one end trusts.
 
 use std::path::PathBuf;
 
@@ -19,9 +19,10 @@ const BUNDLES: [&str; 4] = [
 
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct TrustedCas {
-    /// The last that can be read counts, as in stock.
+    /// Of these CA files, the last that can be read counts, as in HTCondor.
     pub(crate) files: Vec<PathBuf>,
     pub(crate) folders: Vec<PathBuf>,
+    /// Whether the operating system's CAs count too.
     pub(crate) system: bool,
 }
 
@@ -30,14 +31,16 @@ impl TrustedCas {
         self.files.iter().chain(&self.folders)
     }
 
-    /// Reads them all now, so that no handshake waits for a disk.
+    /// Reads all the CAs now, so that no handshake waits for a disk.
     pub(crate) fn store(&self) -> Result<X509Store, ErrorStack> {
         let file = self.files.iter().rev().find_map(|path| read_public(path).ok());
         let mut trusted = file.map(certificates).unwrap_or_default();
-        if let Some(path) = self.files.last().filter(|_| trusted.is_empty()) {
+        if let Some(path) = self.files.last()
+            && trusted.is_empty()
+        {
             warn!("no CA can be read from {}; certificates that depend on it are refused", path.display());
         }
-        trusted.extend(hashed(key_reader(), &self.folders));
+        trusted.extend(read_hashed_folders(key_reader(), &self.folders));
         if self.system {
             let bundle = std::env::var_os("SSL_CERT_FILE").map(PathBuf::from);
             let bundle = bundle.or_else(|| BUNDLES.map(PathBuf::from).into_iter().find(|path| path.exists()));
@@ -45,15 +48,17 @@ impl TrustedCas {
                 bundle.and_then(|path| OwnRightsReader.read(&path, false).ok()).into_iter().flat_map(certificates),
             );
             let folders: Vec<_> = std::env::var_os("SSL_CERT_DIR").iter().flat_map(std::env::split_paths).collect();
-            trusted.extend(hashed(&OwnRightsReader, &folders));
+            trusted.extend(read_hashed_folders(&OwnRightsReader, &folders));
         }
         let mut store = X509StoreBuilder::new()?;
-        trusted.into_iter().try_for_each(|certificate| store.add_cert(certificate))?;
+        for certificate in trusted {
+            store.add_cert(certificate)?;
+        }
         Ok(store.build())
     }
 }
 
-/// It changes when a CA comes or goes, and not with their order.
+/// A digest that changes when a CA comes or goes, and not with their order.
 pub(crate) fn digest_of_cas(store: &X509StoreRef) -> [u8; 32] {
     let mut all = Vec::from_iter(store.all_certificates().iter().filter_map(|authority| authority.to_der().ok()));
     all.sort();
@@ -61,13 +66,14 @@ pub(crate) fn digest_of_cas(store: &X509StoreRef) -> [u8; 32] {
 }
 
 /// Only files named as by `openssl rehash` count: a CA is switched off by removing its link.
-fn hashed(files: &dyn KeyReader, folders: &[PathBuf]) -> Vec<X509> {
+fn read_hashed_folders(files: &dyn KeyReader, folders: &[PathBuf]) -> Vec<X509> {
     let is_hash = |name: &String| {
         name.split_once('.').is_some_and(|(hash, count)| {
             hash.len() == 8 && u32::from_str_radix(hash, 16).is_ok() && count.parse::<u8>().is_ok()
         })
     };
-    let paths = folders.iter().flat_map(|at| files.list(at).into_iter().filter(is_hash).map(|name| at.join(name)));
+    let paths =
+        folders.iter().flat_map(|folder| files.list(folder).into_iter().filter(is_hash).map(|name| folder.join(name)));
     paths.filter_map(|path| files.read(&path, false).ok()).flat_map(certificates).collect()
 }
 

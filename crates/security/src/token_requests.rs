@@ -1,4 +1,4 @@
-//! The token requests that wait at one daemon, and the rules that approve some unseen.
+//! The token requests that wait at one daemon, and the auto-approval rules that grant some without an administrator.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -7,40 +7,43 @@ use eyrie_classad::Ad;
 use ipnet::IpNet;
 use tracing::info;
 
-use super::{TokenCommandError, TokenGrant, printable_field};
 use crate::access_list::parse_network;
 use crate::crypto::{constant_time_eq, random};
+use crate::level::AccessLevel;
 use crate::method::AuthMethod;
-use crate::peer::IdentityProof;
-use crate::{AccessLevel, Peer, SecuritySettings};
+use crate::peer::{IdentityProof, Peer};
+use crate::settings::SecuritySettings;
+use crate::token_grant::{TokenCommandError, TokenGrant, printable_field};
 
 const MAX_REQUESTS: usize = 5000;
-/// So that one host cannot fill the table.
+/// This limit keeps one host from filling the table.
 const MAX_FROM_ONE_ADDRESS: usize = 500;
 const MAX_RULES: usize = 1000;
 /// A new rule also approves requests that are this recent.
 const RULE_REACH_SECONDS: i64 = 60;
-/// Polls a second, in all, that may come from another address than their request did. It stops guessing.
+/// How many polls a second, in all, may come from another address than their request did. The limit stops the guessing
+/// of ids.
 const MAX_STRAY_POLLS: u32 = 10;
 
 #[derive(Default)]
-pub(crate) struct TokenRequests {
-    /// By their seven-digit id.
+pub(crate) struct TokenRequestTable {
+    /// The requests, by their seven-digit ids.
     waiting: BTreeMap<String, TokenRequest>,
     rules: Vec<AutoApprovalRule>,
-    /// The second in which expired ones were last dropped.
+    /// The second in which expired requests and rules were last dropped.
     swept: i64,
     stray_polls: u32,
 }
 
 struct TokenRequest {
     grant: TokenGrant,
-    /// Chosen by the client, which must repeat it to collect its token.
+    /// An id that the client chose, and must repeat in order to collect its token.
     client: String,
     requester: String,
     /// `None` if a broker relayed it, since the broker's address says nothing of the requester.
     from: Option<IpAddr>,
     made: i64,
+    /// The signed token, once the request is approved.
     token: Option<String>,
 }
 
@@ -49,21 +52,22 @@ struct AutoApprovalRule {
     expires: i64,
 }
 
-/// The table, as one peer deals with it.
-pub(super) struct TokenRequestHandler<'a> {
-    table: &'a mut TokenRequests,
+/// Answers one command of one peer.
+pub(crate) struct TokenRequestHandler<'a> {
+    table: &'a mut TokenRequestTable,
     settings: &'a SecuritySettings,
     peer: &'a Peer,
     is_administrator: bool,
     now: i64,
 }
 
-impl TokenRequests {
+impl TokenRequestTable {
     pub(crate) fn forget_rules(&mut self) {
         self.rules.clear();
     }
 
-    pub(super) fn handler<'a>(
+    /// Drops what has expired, and gives the handler for a peer's command.
+    pub(crate) fn handler<'a>(
         &'a mut self,
         settings: &'a SecuritySettings,
         peer: &'a Peer,
@@ -73,18 +77,20 @@ impl TokenRequests {
         if self.swept != now {
             self.waiting.retain(|_, request| now - request.made <= settings.issuing.max_request_lifetime);
             self.rules.retain(|rule| now <= rule.expires);
-            (self.swept, self.stray_polls) = (now, 0);
+            self.swept = now;
+            self.stray_polls = 0;
         }
         TokenRequestHandler { table: self, settings, peer, is_administrator, now }
     }
 }
 
 impl TokenRequestHandler<'_> {
-    pub(super) fn start(&mut self, request_ad: &Ad) -> Result<Ad, TokenCommandError> {
+    /// `DC_START_TOKEN_REQUEST`: gives the token if a rule approves it, and otherwise the id of the waiting request.
+    pub(crate) fn start(&mut self, request_ad: &Ad) -> Result<Ad, TokenCommandError> {
         let issuing = &self.settings.issuing;
         let peer = self.peer;
         let from = self.peer.ip();
-        let limits = Some(&issuing.limits[..]).filter(|limits| !limits.is_empty());
+        let limits = (!issuing.limits.is_empty()).then_some(&issuing.limits[..]);
         let grant =
             issuing.grant_for(request_ad, printable_field(request_ad, "User")?, limits, "SEC_TOKEN_REQUEST_LIMITS")?;
         let client = printable_field(request_ad, "ClientId")?;
@@ -114,8 +120,8 @@ impl TokenRequestHandler<'_> {
         Ok(Ad::builder().set("RequestId", id).build())
     }
 
-    /// An empty token tells the client to ask again.
-    pub(super) fn finish(&mut self, request_ad: &Ad) -> Result<Ad, TokenCommandError> {
+    /// `DC_FINISH_TOKEN_REQUEST`: gives the token if it is approved. An empty token tells the client to ask again.
+    pub(crate) fn finish(&mut self, request_ad: &Ad) -> Result<Ad, TokenCommandError> {
         if !self.peer.encrypted {
             return Err(TokenCommandError::Needs("encryption"));
         }
@@ -135,7 +141,8 @@ impl TokenRequestHandler<'_> {
         Ok(answer(token.unwrap_or_default()))
     }
 
-    pub(super) fn list(&self, request_ad: &Ad) -> impl Iterator<Item = Ad> {
+    /// `DC_LIST_TOKEN_REQUEST`: an ad for each waiting request that the peer could approve.
+    pub(crate) fn list(&self, request_ad: &Ad) -> impl Iterator<Item = Ad> {
         let only = printable_field(request_ad, "RequestId").ok();
         let shown = self.table.waiting.iter().filter(move |(id, request)| {
             // Whoever sees a request can collect its token, so only those who could approve it do.
@@ -157,7 +164,8 @@ impl TokenRequestHandler<'_> {
         })
     }
 
-    pub(super) fn approve(&mut self, request_ad: &Ad) -> Result<(), TokenCommandError> {
+    /// `DC_APPROVE_TOKEN_REQUEST`: signs the token, which its requester can then collect.
+    pub(crate) fn approve(&mut self, request_ad: &Ad) -> Result<(), TokenCommandError> {
         let Self { settings, peer, is_administrator, now, .. } = *self;
         let (id, request) =
             self.find(request_ad).ok().filter(|(_, found)| found.token.is_none()).ok_or(TokenCommandError::Unknown)?;
@@ -169,7 +177,8 @@ impl TokenRequestHandler<'_> {
         Ok(())
     }
 
-    pub(super) fn add_rule(&mut self, request_ad: &Ad) -> Result<(), TokenCommandError> {
+    /// `DC_AUTO_APPROVE_TOKEN_REQUEST`: approves the requests of daemons in a network for a time.
+    pub(crate) fn add_rule(&mut self, request_ad: &Ad) -> Result<(), TokenCommandError> {
         let issuing = &self.settings.issuing;
         let now = self.now;
         let network =
@@ -207,7 +216,7 @@ impl TokenRequestHandler<'_> {
 }
 
 impl AutoApprovalRule {
-    /// Only what a daemon asks for by itself: to advertise, as the condor user.
+    /// A rule approves only what a daemon asks for by itself: to advertise, as the condor user.
     fn approves(&self, request: &TokenRequest) -> bool {
         use AccessLevel::{AdvertiseMaster, AdvertiseSchedd, AdvertiseStartd};
         let TokenGrant { user, scopes, .. } = &request.grant;

@@ -3,13 +3,18 @@
 //! The key comes from the pool password or from a token's signature. All three messages are sent even
 //! after a failure, with empty fields, so that the next method starts in step.
 
+use std::path::PathBuf;
+
 use eyrie_wire::{Message, OutgoingMessage, Stream, Version, WireError};
 
-use super::{AuthMethod, Authenticator, MethodOutcome, ServerToAuthenticate};
+use crate::authenticate::context::{Authenticator, MethodOutcome, ServerToAuthenticate};
 use crate::crypto::{constant_time_eq, hkdf, hmac_sha1, random};
+use crate::error::SecurityError;
+use crate::idtoken::{ClientToken, TokenSpec};
+use crate::keyring::PoolPasswordError;
+use crate::method::AuthMethod;
 use crate::peer::{IdentityProof, PeerIdentity};
-use crate::token::ClientToken;
-use crate::{SecurityError, TokenSpec};
+use crate::token_claims::TokenError;
 
 const GOOD: i64 = 0;
 const FAILED: i64 = -1;
@@ -28,19 +33,54 @@ const SEED: &[u8; 256] = b"\
     \x15\xc1\x2a\xc3\x01\x4c\x4f\x9f\x93\x8e\x38\x4d\xad\x1e\x3b\xd7\x45\xff\x8c\x14\x1f\xd7\x0b\x46\x5b\xa8\xaf\x5d\
     \x1b\x98\xb4\xb1";
 
+/// Why PASSWORD or IDTOKENS failed.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(super) enum SharedKeyError {
+    #[error(transparent)]
+    Password(#[from] PoolPasswordError),
+    #[error(transparent)]
+    Token(#[from] TokenError),
+    #[error("there is no token, with mode 0600, in {}", .0.display())]
+    NoToken(PathBuf),
+    #[error("the client cannot read its SEC_PASSWORD_FILE")]
+    ClientLacksPassword,
+    #[error(
+        "the client has no token that was issued by {issuer:?} (TRUST_DOMAIN) and signed with one of the keys \
+         {keys:?}"
+    )]
+    ClientLacksToken { issuer: String, keys: Vec<String> },
+    #[error("the client calls itself {0:?}, which is not the pool's name")]
+    NotThePoolUser(String),
+    #[error("the two ends have different passwords in SEC_PASSWORD_FILE")]
+    DifferentPasswords,
+    #[error("the token was signed with another key than the server's key of that name")]
+    DifferentSigningKeys,
+    #[error("the server refused it; its log says why")]
+    Refused,
+}
+
+/// What a client proves that it knows, and what it says in the clear.
+struct ClientSecret {
+    key: Vec<u8>,
+    user: String,
+    /// The token without its signature. It is empty for PASSWORD.
+    public_token: String,
+}
+
 pub(super) async fn serve(
     authenticator: &Authenticator<'_>,
     stream: &mut Stream,
     method: AuthMethod,
-) -> Result<MethodOutcome, SecurityError> {
+) -> Result<MethodOutcome<SharedKeyError>, SecurityError> {
     let mut hello = stream.receive().await?;
     let status = hello.int()?;
     let client = read_name(&mut hello)?;
     let token = if method == AuthMethod::Token { Some(hello.string()?) } else { None };
     let theirs = hello.blob()?.to_vec();
-    let known = match status == GOOD && theirs.len() == CHALLENGE_BYTES {
-        true => authenticator.expected_identity_and_key(&client, token.as_deref()),
-        false => Err(authenticator.what_the_client_lacks(method)),
+    let known = if status == GOOD && theirs.len() == CHALLENGE_BYTES {
+        authenticator.expected_identity_and_key(&client, token.as_deref())
+    } else {
+        Err(authenticator.what_the_client_lacks(method))
     };
 
     let server = authenticator.pool_user();
@@ -77,32 +117,30 @@ pub(super) async fn request(
     stream: &mut Stream,
     method: AuthMethod,
     server: &ServerToAuthenticate<'_>,
-) -> Result<MethodOutcome, SecurityError> {
-    let secret = match method {
-        AuthMethod::Token => authenticator
-            .token_for(server)
-            .map(|token| (token_key(&token.public, &token.signature), token.user, token.public)),
-        _ => authenticator.password_key().map(|key| (key, authenticator.pool_user(), String::new())),
-    };
+) -> Result<MethodOutcome<SharedKeyError>, SecurityError> {
+    let secret = authenticator.client_secret(method, server);
     let ours = random::<CHALLENGE_BYTES>()?;
-    let (status, client, token, challenge) = match &secret {
-        Ok((_, client, token)) => (GOOD, client.as_str(), token.as_str(), &ours[..]),
-        Err(_) => (FAILED, "", "", &[][..]),
-    };
+    let client = secret.as_ref().map_or("", |secret| &secret.user);
+    let challenge: &[u8] = if secret.is_ok() { &ours } else { &[] };
     let mut hello = stream.message();
-    put_name(hello.int(status), client);
+    put_name(hello.int(if secret.is_ok() { GOOD } else { FAILED }), client);
     if method == AuthMethod::Token {
-        hello.string(token);
+        hello.string(secret.as_ref().map_or("", |secret| &secret.public_token));
     }
     stream.send(hello.blob(challenge)).await?;
 
     let mut reply = stream.receive().await?;
-    let (status, _, server) = (reply.int()?, read_name(&mut reply)?, read_name(&mut reply)?);
-    let (_, theirs, proof) = (reply.blob()?.len(), reply.blob()?.to_vec(), reply.blob()?.to_vec());
+    let status = reply.int()?;
+    // The echoes of the client's name and challenge need no check, since the server's proof covers both.
+    read_name(&mut reply)?;
+    let server = read_name(&mut reply)?;
+    reply.blob()?;
+    let theirs = reply.blob()?.to_vec();
+    let proof = reply.blob()?.to_vec();
     let key = match &secret {
         Err(why) => Err(why.clone()),
-        Ok(_) if status != GOOD => Err("the server refused it; its log says why".into()),
-        Ok((key, ..))
+        Ok(_) if status != GOOD => Err(SharedKeyError::Refused),
+        Ok(ClientSecret { key, .. })
             if theirs.len() == CHALLENGE_BYTES
                 && constant_time_eq(&proof, &server_proof(key, client, &server, &ours, &theirs)) =>
         {
@@ -122,17 +160,22 @@ pub(super) async fn request(
 impl Authenticator<'_> {
     /// The name of whoever holds the pool password, which depends on the other end's version.
     fn pool_user(&self) -> String {
-        match self.peer_version >= Version(23, 9, 0) {
-            true => "condor@password".into(),
-            false => format!("condor_pool@{}", self.settings.uid_domain),
+        if self.peer_version >= Version(23, 9, 0) {
+            "condor@password".into()
+        } else {
+            format!("condor_pool@{}", self.settings.uid_domain)
         }
     }
 
-    /// Who the client is if it can prove to know the key, and that key.
-    fn expected_identity_and_key(&self, client: &str, token: Option<&str>) -> Result<(PeerIdentity, Vec<u8>), String> {
+    /// Who the client is if it can prove that it knows the shared key, and that key.
+    fn expected_identity_and_key(
+        &self,
+        client: &str,
+        token: Option<&str>,
+    ) -> Result<(PeerIdentity, Vec<u8>), SharedKeyError> {
         let Some(token) = token else {
             if client != "condor@password" && !client.starts_with("condor_pool@") {
-                return Err(format!("the client calls itself {client:?}, which is not the pool's name"));
+                return Err(SharedKeyError::NotThePoolUser(client.into()));
             }
             return Ok((
                 PeerIdentity::new(self.pool_user(), IdentityProof::Method(AuthMethod::Password)),
@@ -140,55 +183,68 @@ impl Authenticator<'_> {
             ));
         };
         let keys = self.settings.keyring.keys(self.now);
-        let (claims, signature) = self.settings.tokens.verify(token, &keys, self.now).map_err(|why| why.to_string())?;
+        let (claims, signature) = self.settings.tokens.verify(token, &keys, self.now)?;
         let identity = PeerIdentity::new(claims.text("sub"), IdentityProof::Method(AuthMethod::Token));
         Ok((PeerIdentity { token: Some(claims), ..identity }, token_key(token, &signature)))
     }
 
-    fn what_the_client_lacks(&self, method: AuthMethod) -> String {
+    fn what_the_client_lacks(&self, method: AuthMethod) -> SharedKeyError {
         if method == AuthMethod::Password {
-            return "the client cannot read its SEC_PASSWORD_FILE".into();
+            return SharedKeyError::ClientLacksPassword;
         }
         let keys = self.settings.keyring.keys(self.now);
-        format!(
-            "the client has no token that was issued by {:?} (TRUST_DOMAIN) and signed with one of the keys {:?}",
-            self.settings.tokens.issuer(),
-            keys.names().collect::<Vec<_>>()
-        )
+        SharedKeyError::ClientLacksToken {
+            issuer: self.settings.tokens.issuer().into(),
+            keys: keys.names().map(String::from).collect(),
+        }
     }
 
-    fn password_key(&self) -> Result<Vec<u8>, String> {
+    fn client_secret(&self, method: AuthMethod, server: &ServerToAuthenticate) -> Result<ClientSecret, SharedKeyError> {
+        if method != AuthMethod::Token {
+            return Ok(ClientSecret { key: self.password_key()?, user: self.pool_user(), public_token: String::new() });
+        }
+        let token = self.token_for(server)?;
+        Ok(ClientSecret {
+            key: token_key(&token.public, &token.signature),
+            user: token.user,
+            public_token: token.public,
+        })
+    }
+
+    fn password_key(&self) -> Result<Vec<u8>, SharedKeyError> {
         let keys = self.settings.keyring.keys(self.now);
-        let password = keys.password.as_ref().map_err(String::clone)?;
+        let password = keys.password.as_ref().map_err(PoolPasswordError::clone)?;
         Ok(hmac_sha1(SEED, &[password, password]).into())
     }
 
-    /// The first token that fits; failing that, a fresh one, if this host has one of the server's keys.
-    fn token_for(&self, server: &ServerToAuthenticate) -> Result<ClientToken, String> {
+    /// The first held token that the server could accept. Failing that, it signs a short-lived one, if this host has
+    /// one of the server's signing keys.
+    fn token_for(&self, server: &ServerToAuthenticate) -> Result<ClientToken, SharedKeyError> {
         let settings = self.settings;
         let user = self.pool_user();
         let keys = settings.keyring.keys(self.now);
-        let minted =
-            server.keys.iter().filter(|_| server.issuers.iter().any(|theirs| theirs == settings.tokens.issuer()));
-        let minted = minted.filter_map(|key| {
+        let is_same_issuer = server.issuers.iter().any(|theirs| theirs == settings.tokens.issuer());
+        let signing_keys: &[String] = if is_same_issuer { &server.keys } else { &[] };
+        let minted = signing_keys.iter().filter_map(|key| {
             settings.tokens.mint(&TokenSpec { user: &user, key, scopes: &[], seconds: Some(60) }, &keys, self.now).ok()
         });
         let mut first_problem = None;
         for token in settings.keyring.tokens().into_iter().chain(minted) {
             match ClientToken::fitting(&token, &server.issuers, &server.keys, self.now) {
                 Ok(credential) => return Ok(credential),
-                Err(why) => first_problem = first_problem.or(Some(why.to_string())),
+                Err(why) => first_problem = first_problem.or(Some(why)),
             }
         }
         let folder = settings.keyring.locations.token_folder.clone().unwrap_or_default();
-        Err(first_problem.unwrap_or_else(|| format!("there is no token, with mode 0600, in {}", folder.display())))
+        Err(first_problem.map_or(SharedKeyError::NoToken(folder), SharedKeyError::Token))
     }
 }
 
-fn mismatch(method: AuthMethod) -> String {
+/// What it means when the two ends' proofs differ.
+fn mismatch(method: AuthMethod) -> SharedKeyError {
     match method {
-        AuthMethod::Token => "the token was signed with another key than the server's key of that name".into(),
-        _ => "the two ends have different passwords in SEC_PASSWORD_FILE".into(),
+        AuthMethod::Token => SharedKeyError::DifferentSigningKeys,
+        _ => SharedKeyError::DifferentPasswords,
     }
 }
 
@@ -204,6 +260,7 @@ fn client_proof(key: &[u8], client: &str, challenge: &[u8]) -> [u8; 20] {
     hmac_sha1(key, &[client.as_bytes(), &[0], challenge])
 }
 
+/// A name comes after its length, which the string's own end makes redundant.
 fn read_name(message: &mut Message) -> Result<String, WireError> {
     message.int()?;
     message.string()

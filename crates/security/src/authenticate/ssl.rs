@@ -1,15 +1,19 @@
-//! SSL and SCITOKENS: TLS proves who the server is; a certificate or a token sent through it, who the client is.
+//! SSL and SCITOKENS. TLS proves who the server is. The client proves who it is with a certificate, or with a SciToken
+//! that it sends through TLS.
 
 use std::sync::{Arc, OnceLock};
 
 use eyrie_wire::Stream;
 use openssl::ssl::{Ssl, SslContext, SslRef, SslVerifyMode};
 
-use super::tls_channel::{TlsChannel, TlsChannelError};
-use super::{AuthMethod, Authenticator, MethodOutcome, ServerToAuthenticate};
-use crate::SecurityError;
+use crate::authenticate::context::{Authenticator, MethodOutcome, ServerToAuthenticate};
+use crate::authenticate::ssl_error::SslMethodError;
+use crate::authenticate::tls_channel::{TlsChannel, TlsChannelError};
 use crate::crypto::random;
+use crate::error::SecurityError;
+use crate::method::AuthMethod;
 use crate::peer::{IdentityProof, PeerIdentity};
+use crate::tls::TlsContextError;
 use crate::tls::names::{end_entity_subject, is_for_host, subject};
 
 /// OpenSSL's ways to say that a chain leads to no trusted CA, `X509_V_ERR_UNABLE_TO_GET_ISSUER_CERT` first.
@@ -19,23 +23,24 @@ pub(super) async fn serve(
     authenticator: &Authenticator<'_>,
     stream: &mut Stream,
     method: AuthMethod,
-) -> Result<MethodOutcome, SecurityError> {
+) -> Result<MethodOutcome<SslMethodError>, SecurityError> {
     let settings = authenticator.settings;
     outcome(async {
         let mut channel =
             TlsChannel::accept(stream, new_connection(settings.tls.server.context(authenticator.now).await)).await?;
-        let mapped_identity =
+        let identity =
             if method == AuthMethod::Ssl { authenticator.identify_client(channel.ssl()).map(Some) } else { Ok(None) };
         // These bytes were once the session's key. Clients still wait for them.
-        let mapped_identity = channel.send_turn(mapped_identity, &random::<256>()?).await?;
+        let identity = channel.send_turn(identity, &random::<256>()?).await?;
         channel.receive_turn().await?;
-        if let Some(identity) = mapped_identity {
+        if let Some(identity) = identity {
             return Ok(identity);
         }
         let sent = channel.receive_turn().await?;
         let token = sent.split_first_chunk().filter(|(size, token)| u32::from_be_bytes(**size) as usize == token.len());
         let token = token.and_then(|(_, token)| str::from_utf8(token).ok()).unwrap_or_default();
-        channel.send_turn(settings.scitoken_holder(token, authenticator.now).await, &[]).await
+        let verdict = settings.verify_scitoken(token, authenticator.now).await;
+        channel.send_turn(verdict.map_err(SslMethodError::from), &[]).await
     })
     .await
 }
@@ -44,7 +49,7 @@ pub(super) async fn request(
     authenticator: &Authenticator<'_>,
     stream: &mut Stream,
     server: &ServerToAuthenticate<'_>,
-) -> Result<MethodOutcome, SecurityError> {
+) -> Result<MethodOutcome<SslMethodError>, SecurityError> {
     let untrusted_root = Arc::new(OnceLock::new());
     let mut ssl = new_connection(authenticator.settings.tls.client.context(authenticator.now).await);
     if let Ok(ssl) = &mut ssl {
@@ -65,7 +70,11 @@ pub(super) async fn request(
         if verdict.is_ok() {
             let known = authenticator.settings.tls.known_hosts.clone();
             let check = eyrie_host::spawn_blocking(move || known.check(&host, untrusted_root.get().map(Vec::as_slice)));
-            verdict = check.await.unwrap_or_else(|error| Err(error.to_string())).and(verdict);
+            verdict = match check.await {
+                Ok(Ok(())) => verdict,
+                Ok(Err(why)) => Err(why.into()),
+                Err(error) => Err(SslMethodError::Interrupted(error.to_string())),
+            };
         }
         channel.send_turn(verdict, &[]).await
     })
@@ -73,18 +82,19 @@ pub(super) async fn request(
 }
 
 impl Authenticator<'_> {
-    fn identify_client(&self, ssl: &SslRef) -> MethodOutcome {
+    /// Maps the subject of the client's certificate, which OpenSSL has verified, to a user.
+    fn identify_client(&self, ssl: &SslRef) -> MethodOutcome<SslMethodError> {
         let tls = &self.settings.tls;
         let Some(chain) = ssl.peer_certificate().and(ssl.verified_chain()) else {
-            return match tls.requires_certificate {
-                true => Err("the client has no certificate, and AUTH_SSL_REQUIRE_CLIENT_CERTIFICATE is set".into()),
-                false => Ok(self.mapped_identity("unauthenticated", "unauthenticated@unmapped")),
-            };
+            if tls.requires_certificate {
+                return Err(SslMethodError::NoClientCertificate);
+            }
+            return Ok(self.mapped_identity("unauthenticated", "unauthenticated@unmapped"));
         };
-        let name = end_entity_subject(chain).map_err(|why| format!("the client is refused: {why}"))?;
+        let name = end_entity_subject(chain)?;
         let identity = self.mapped_identity(&name, "ssl@unmapped");
         if identity.is_anonymous() {
-            let problem = format!("no SSL line in CERTIFICATE_MAPFILE matches \"{name}\"");
+            let problem = SslMethodError::Unmapped(name);
             if tls.requires_mapping {
                 return Err(problem);
             }
@@ -93,30 +103,31 @@ impl Authenticator<'_> {
         Ok(identity)
     }
 
-    fn identify_server(&self, ssl: &SslRef, host: &str) -> MethodOutcome {
-        let certificate = ssl.peer_certificate().ok_or("the server has no certificate")?;
+    /// Checks that the server's certificate is for the host that was dialled, and maps its subject.
+    fn identify_server(&self, ssl: &SslRef, host: &str) -> MethodOutcome<SslMethodError> {
+        let certificate = ssl.peer_certificate().ok_or(SslMethodError::NoServerCertificate)?;
         let name = subject(&certificate);
         if self.settings.tls.checks_host && !is_for_host(&certificate, host) {
-            return Err(format!(
-                "the server's certificate, \"{name}\", is not for {host:?}; dial it by a name that the certificate has"
-            ));
+            return Err(SslMethodError::WrongHost { subject: name, host: host.into() });
         }
         Ok(self.mapped_identity(&name, "ssl@unmapped"))
     }
 
+    /// The user that the map file gives for a subject, or else `unmapped`.
     fn mapped_identity(&self, name: &str, unmapped: &str) -> PeerIdentity {
         let user = self.settings.map.user(AuthMethod::Ssl, name, &self.settings.uid_domain);
         PeerIdentity::new(user.unwrap_or_else(|| unmapped.into()), IdentityProof::Method(AuthMethod::Ssl))
     }
 }
 
-fn new_connection(context: Result<SslContext, String>) -> Result<Ssl, String> {
-    Ssl::new(&*context?).map_err(|error| error.to_string())
+fn new_connection(context: Result<SslContext, TlsContextError>) -> Result<Ssl, SslMethodError> {
+    Ok(Ssl::new(&*context?).map_err(TlsContextError::OpenSsl)?)
 }
 
+/// Parts the failures after which another method can follow from those that end the connection.
 async fn outcome(
     exchange: impl Future<Output = Result<PeerIdentity, TlsChannelError>>,
-) -> Result<MethodOutcome, SecurityError> {
+) -> Result<MethodOutcome<SslMethodError>, SecurityError> {
     match exchange.await {
         Ok(identity) => Ok(Ok(identity)),
         Err(TlsChannelError::Refused(why)) => Ok(Err(why)),

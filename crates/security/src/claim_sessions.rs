@@ -1,105 +1,28 @@
-//! Claim ids and capabilities: `session id#[settings]secret`. Both ends derive a session from one, with no handshake.
+//! Incoming security sessions that come from a shared secret and not from negotiation: those of claims, of
+//! capabilities, of the daemon family and of the parent master.
 
-use std::fmt;
-use std::sync::Arc;
+use eyrie_classad::Secrets;
+use eyrie_wire::Address;
 
-use eyrie_classad::{Ad, Secrets};
-use eyrie_wire::{Address, Cipher, SessionKey, Version};
-use openssl::hash::{MessageDigest, hash};
-
-use crate::crypto::{random_hex, session_key};
-use crate::level::AccessLevelSet;
-use crate::peer::{IdentityProof, PeerIdentity};
-use crate::policy::{SecRequirement, ciphers_in, is_yes};
-use crate::server::CommandTable;
+use crate::claim_id::ClaimId;
+use crate::command_table::{CommandTable, valid_commands};
+use crate::crypto::random_hex;
+use crate::error::SecurityError;
+use crate::family::FamilySession;
+use crate::level::{AccessLevel, AccessLevelSet};
+use crate::peer::{IdentityProof, Peer, PeerIdentity};
+use crate::security::Security;
 use crate::session::SecuritySession;
-use crate::{AccessLevel, Peer, Security, SecurityError, SecuritySettings};
 
 /// The name of a worker that calls in a claim's session.
 pub const WORKER: &str = "execute-side@matchsession";
+
 const NEGOTIATOR: &str = "negotiator-side@matchsession";
-
-/// It cannot be printed.
-#[derive(Clone, PartialEq)]
-pub struct ClaimId {
-    session: String,
-    info: String,
-    secret: String,
-}
-
-impl ClaimId {
-    /// `None` unless it carries a session.
-    pub fn parse(text: &str) -> Option<Self> {
-        let (session, rest) = text.rsplit_once('#')?;
-        let (info, secret) = rest.strip_prefix('[')?.rsplit_once(']')?;
-        (!secret.is_empty()).then(|| Self { session: session.into(), info: info.into(), secret: secret.into() })
-    }
-
-    /// A second session under the same secret, for a job's files.
-    pub fn for_files(&self) -> Self {
-        let info = r#"Encryption="YES";Integrity="YES";"#.to_owned();
-        let ciphers = self.info.split_inclusive(';').filter(|line| line.starts_with("CryptoMethods"));
-        Self {
-            session: format!("filetrans.{}", self.session),
-            info: info + &String::from_iter(ciphers),
-            ..self.clone()
-        }
-    }
-
-    /// The session's id, settings and secret, as a starter takes them.
-    pub fn expose(&self) -> [String; 3] {
-        [self.session.clone(), format!("[{}]", self.info), self.secret.clone()]
-    }
-
-    /// The session, in which the other end counts as `identity`.
-    pub(crate) fn session(
-        &self,
-        identity: PeerIdentity,
-        level: AccessLevel,
-        settings: &SecuritySettings,
-    ) -> Result<SecuritySession, SecurityError> {
-        let lines: Vec<_> = self.info.split(';').filter(|line| !line.is_empty()).collect();
-        let (info, _) = Ad::from_lines(&lines, &[]).map_err(eyrie_wire::WireError::from)?;
-        let policy = settings.policy(level).map_err(|why| SecurityError::Policy(why.to_string()))?;
-        let listed = ["CryptoMethodsList", "CryptoMethods"].map(|name| ciphers_in(&info, name));
-        let ciphers = listed.iter().find(|ciphers| !ciphers.is_empty()).unwrap_or(&policy.ciphers);
-        let derived = session_key(self.secret.as_bytes());
-        let fips = settings.udp_cipher == Cipher::TripleDes;
-        let key = |&cipher: &Cipher| match cipher == Cipher::Aes || fips {
-            true => Ok(SessionKey::new(cipher, &derived)),
-            false => hash(MessageDigest::md5(), self.secret.as_bytes()).map(|legacy| SessionKey::new(cipher, &legacy)),
-        };
-        let keys = ciphers.iter().filter(|cipher| policy.ciphers.contains(cipher)).map(key);
-        let keys = keys.collect::<Result<Vec<_>, _>>()?;
-        if keys.is_empty() {
-            return Err(SecurityError::Policy("SEC_*_CRYPTO_METHODS has none of the claim's ciphers".into()));
-        }
-        let on = |name, need| {
-            if info.attribute(name).is_some() { is_yes(&info, name) } else { need > SecRequirement::Optional }
-        };
-        Ok(SecuritySession {
-            id: self.session.clone(),
-            identity: Arc::new(identity),
-            version: info.string("ShortVersion").and_then(|text| Version::parse(&text)).unwrap_or_default(),
-            keys,
-            encrypt: on("Encryption", policy.encryption),
-            sign: on("Integrity", policy.integrity),
-            expires: info.int("SessionExpires").filter(|time| *time > 0).unwrap_or(i64::MAX),
-            lease: 0,
-            last_used: 0.into(),
-            origin: None,
-        })
-    }
-}
-
-impl fmt::Debug for ClaimId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}#...", self.session)
-    }
-}
+/// How long the session of a withdrawn claim still lasts.
+const WITHDRAWAL_GRACE_SECONDS: i64 = 20;
 
 impl Security {
-    /// The private attribute with which the collector's administrators may administer this daemon for `seconds`.
+    /// Makes the private attribute with which the collector's administrators may administer this daemon for `seconds`.
     pub fn admin_capability(
         &self,
         address: &Address,
@@ -159,11 +82,36 @@ impl Security {
 
     /// Ends the session of [`Security::issue_claim`] shortly, so that a call which is on its way still gets its answer.
     pub fn withdraw_claim(&self, claim: &ClaimId) {
-        if self.expect_schedd(claim, (self.clock)() + 20).is_err() {
+        if self.expect_schedd(claim, (self.clock)() + WITHDRAWAL_GRACE_SECONDS).is_err() {
             self.incoming.remove(&claim.session);
         }
     }
 
+    /// Accepts the family session from whoever knows its claim id, and offers it to the daemons of this host.
+    pub fn join_family(&self, claim: &ClaimId) -> Result<(), SecurityError> {
+        use AccessLevel::{Administrator, AdvertiseMaster, AdvertiseSchedd, AdvertiseStartd, Daemon, Negotiator};
+        let levels = [Administrator, Daemon, Negotiator, AdvertiseMaster, AdvertiseSchedd, AdvertiseStartd];
+        self.add_inherited_session(claim, "condor@family", AccessLevelSet::of(levels))?;
+        *self.family.lock() = Some(FamilySession::new(claim.clone()));
+        Ok(())
+    }
+
+    /// Accepts the session of the master that started this daemon.
+    pub fn obey_parent(&self, claim: &ClaimId) -> Result<(), SecurityError> {
+        self.add_inherited_session(
+            claim,
+            "condor@parent",
+            AccessLevelSet::of([AccessLevel::Administrator, AccessLevel::Daemon]),
+        )
+    }
+
+    fn add_inherited_session(&self, claim: &ClaimId, user: &str, granted: AccessLevelSet) -> Result<(), SecurityError> {
+        let identity = PeerIdentity { granted, ..PeerIdentity::new(user, IdentityProof::Family) };
+        let session = claim.session(identity, AccessLevel::Daemon, &self.settings())?;
+        self.incoming.insert_claim(session)
+    }
+
+    /// Accepts the claim's session from the schedd that holds the claim, until `expires`.
     fn expect_schedd(&self, claim: &ClaimId, expires: i64) -> Result<(), SecurityError> {
         let granted = AccessLevelSet::of([AccessLevel::Daemon]);
         let own = Some(claim.session.as_str().into());
@@ -174,6 +122,7 @@ impl Security {
         Ok(())
     }
 
+    /// Opens a session in which `user` holds `level` for `seconds`, and gives the text of its claim id.
     fn capability(
         &self,
         name: &str,
@@ -183,8 +132,7 @@ impl Security {
     ) -> Result<String, SecurityError> {
         let granted = AccessLevelSet::of([level]);
         let now = (self.clock)();
-        let valid =
-            crate::server::valid_commands(commands, |_, levels| levels.iter().any(|level| granted.contains(*level)));
+        let valid = valid_commands(commands, |_, levels| levels.iter().any(|level| granted.contains(*level)));
         let claim = ClaimId {
             session: format!("{name}#{now}#{}", random_hex::<8>()?),
             info: format!(r#"Encryption="YES";Integrity="YES";ValidCommands="{valid}""#),
@@ -198,7 +146,7 @@ impl Security {
 }
 
 impl Peer {
-    /// Whether it calls in the session of this claim, which [`Security::issue_claim`] made.
+    /// Whether the peer calls in the session of this claim, which [`Security::issue_claim`] made.
     pub fn holds(&self, claim: &ClaimId) -> bool {
         self.identity.claim.as_deref() == Some(&claim.session)
     }
@@ -207,9 +155,4 @@ impl Peer {
 /// The pool whose capability a negotiator came with, if it came with one.
 pub fn negotiators_pool(peer: &Peer) -> Option<&str> {
     peer.user().strip_suffix(NEGOTIATOR).filter(|_| peer.identity.proof == IdentityProof::Match)
-}
-
-/// A secret that nobody can guess, such as a job's transfer key.
-pub fn new_secret() -> Result<String, SecurityError> {
-    Ok(random_hex::<24>()?)
 }

@@ -1,4 +1,5 @@
-//! TLS whose records travel in frames of a status and a blob. The two ends take strict turns.
+//! TLS inside HTCondor's own messages: its records travel in frames of a status and a blob. The two ends take strict
+//! turns.
 
 use std::collections::VecDeque;
 use std::io::{self, Read, Write};
@@ -10,6 +11,9 @@ use openssl::ssl::{self, ErrorCode, Ssl, SslRef, SslStream};
 use openssl::x509::X509VerifyResult;
 use tokio::sync::Semaphore;
 
+use crate::authenticate::ssl_error::SslMethodError;
+
+/// This and the next four are the statuses that a frame can carry.
 const READY: i64 = 0;
 const WANTS_MORE: i64 = 2;
 const QUITTING: i64 = 3;
@@ -27,11 +31,12 @@ pub(super) struct TlsChannel<'a> {
 }
 
 pub(super) enum TlsChannelError {
-    /// Both ends know, and the next method can follow.
-    Refused(String),
+    /// Both ends know of the failure, and the next method can follow.
+    Refused(SslMethodError),
     Wire(WireError),
 }
 
+/// The buffers that OpenSSL reads and writes in place of a socket.
 #[derive(Default)]
 struct TlsRecords {
     received: VecDeque<u8>,
@@ -39,12 +44,16 @@ struct TlsRecords {
 }
 
 impl<'a> TlsChannel<'a> {
-    pub(super) async fn accept(stream: &'a mut Stream, ssl: Result<Ssl, String>) -> Result<Self, TlsChannelError> {
+    /// Shakes hands as the server. If `ssl` is an error, the client is told so that both can move on.
+    pub(super) async fn accept(
+        stream: &'a mut Stream,
+        ssl: Result<Ssl, SslMethodError>,
+    ) -> Result<Self, TlsChannelError> {
         stream.send(stream.message().int(if ssl.is_ok() { READY } else { BROKEN })).await?;
         let theirs = stream.receive().await?.int()?;
         let mut ssl = ssl.map_err(TlsChannelError::Refused)?;
         if theirs != READY {
-            return Err(TlsChannelError::Refused("the client lacks its certificate, key, CA or token".into()));
+            return Err(TlsChannelError::Refused(SslMethodError::ClientNotReady));
         }
         ssl.set_accept_state();
         let mut channel = Self { stream, tls: SslStream::new(ssl, TlsRecords::default())? };
@@ -52,12 +61,16 @@ impl<'a> TlsChannel<'a> {
         channel.handshake(theirs).await
     }
 
-    pub(super) async fn connect(stream: &'a mut Stream, ssl: Result<Ssl, String>) -> Result<Self, TlsChannelError> {
+    /// Shakes hands as the client. If `ssl` is an error, the server is told so that both can move on.
+    pub(super) async fn connect(
+        stream: &'a mut Stream,
+        ssl: Result<Ssl, SslMethodError>,
+    ) -> Result<Self, TlsChannelError> {
         let theirs = stream.receive().await?.int()?;
         stream.send(stream.message().int(if ssl.is_ok() { READY } else { BROKEN })).await?;
         let mut ssl = ssl.map_err(TlsChannelError::Refused)?;
         if theirs != READY {
-            return Err(TlsChannelError::Refused("the server cannot load its certificate".into()));
+            return Err(TlsChannelError::Refused(SslMethodError::ServerNotReady));
         }
         ssl.set_connect_state();
         Self { stream, tls: SslStream::new(ssl, TlsRecords::default())? }.handshake(WANTS_MORE).await
@@ -70,7 +83,7 @@ impl<'a> TlsChannel<'a> {
     /// Takes a turn: sends `bytes` if all is well, and otherwise quits.
     pub(super) async fn send_turn<T>(
         &mut self,
-        verdict: Result<T, String>,
+        verdict: Result<T, SslMethodError>,
         bytes: &[u8],
     ) -> Result<T, TlsChannelError> {
         if verdict.is_ok() {
@@ -92,15 +105,15 @@ impl<'a> TlsChannel<'a> {
         }
     }
 
-    /// It is our turn. Ends once both have said that they have finished.
+    /// Runs the TLS handshake, starting with our turn, until both ends have said that they have finished.
     async fn handshake(mut self, mut theirs: i64) -> Result<Self, TlsChannelError> {
         for _ in 0..MAX_TURNS {
-            let turn = SIGNERS.acquire().await;
+            let permit = SIGNERS.acquire().await;
             let mut tls = self.tls;
             let stepping =
-                eyrie_host::spawn_blocking(move || (CpuActivity::Handshakes.count(|| tls.do_handshake()), tls, turn));
-            let step;
-            (step, self.tls, _) = stepping.await.map_err(|error| WireError::from(io::Error::other(error)))?;
+                eyrie_host::spawn_blocking(move || (CpuActivity::Handshakes.count(|| tls.do_handshake()), tls, permit));
+            let (step, tls, _) = stepping.await.map_err(|error| WireError::from(io::Error::other(error)))?;
+            self.tls = tls;
             let ours = match step {
                 Ok(()) => FINISHED,
                 Err(error) if error.code() == ErrorCode::WANT_READ => WANTS_MORE,
@@ -125,6 +138,7 @@ impl<'a> TlsChannel<'a> {
         self.stream.send(self.stream.message().int(status).blob(&records)).await
     }
 
+    /// Hands the frame's records to OpenSSL, and gives the frame's status.
     async fn receive_frame(&mut self) -> Result<i64, TlsChannelError> {
         let mut frame = self.stream.receive().await?;
         let status = frame.int()?;
@@ -135,22 +149,23 @@ impl<'a> TlsChannel<'a> {
         }
         received.extend(records);
         match status {
-            QUITTING | BROKEN => Err(TlsChannelError::Refused(match self.ssl().is_server() {
-                true => "the client does not trust this host's certificate, or knows the host by another name".into(),
-                false => "the server refused our certificate, or wants one; its log says why".into(),
+            QUITTING | BROKEN => Err(TlsChannelError::Refused(if self.ssl().is_server() {
+                SslMethodError::ClientQuit
+            } else {
+                SslMethodError::ServerQuit
             })),
             _ => Ok(status),
         }
     }
 
-    fn explain(&self, error: &ssl::Error) -> String {
-        let (them, local) = if self.ssl().is_server() { ("client", "SERVER") } else { ("server", "CLIENT") };
+    fn explain(&self, error: &ssl::Error) -> SslMethodError {
         match self.ssl().verify_result() {
             X509VerifyResult::OK => {
                 let reason = error.ssl_error().and_then(|stack| stack.errors().first()?.reason());
-                format!("TLS failed: {}", reason.unwrap_or("no reason given"))
+                SslMethodError::Handshake(reason.unwrap_or("no reason given"))
             }
-            why => format!("the {them}'s certificate is refused: {why}; check it, and the AUTH_SSL_{local}_CA* knobs"),
+            why if self.ssl().is_server() => SslMethodError::ClientUnverified(why),
+            why => SslMethodError::ServerUnverified(why),
         }
     }
 }
