@@ -67,11 +67,6 @@ impl OsUserCache {
         self.users.lock().insert(name.into(), CachedUser { user: user.clone(), found_at: Instant::now() });
         Ok(user)
     }
-
-    /// As [`Self::look_up`], with the error as text.
-    pub async fn find(&self, name: &str) -> Result<Arc<OsUser>, String> {
-        self.look_up(name).await.map_err(|why| why.to_string())
-    }
 }
 
 fn read_database(name: String, admits_root: bool) -> Result<OsUser, UserLookupError> {
