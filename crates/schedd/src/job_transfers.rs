@@ -3,14 +3,14 @@
 //! A starter opens a connection for each transfer, and names its run by the transfer key that the shadow gave it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use eyrie_classad::{Ad, AdBuilder, Secrets};
 use eyrie_daemon::{AccessLevel, AfterCommand, CommandError, CommandRequest, Daemon};
 use eyrie_host::hash::HashMap;
 use eyrie_job::{HoldCode, JobId, StopReason, TransferDirection, UserLogEvent, attr};
 use eyrie_os_user::{OsUser, OsUserCache};
-use eyrie_queue::{JobEvent, TransferAmounts, TransferStep};
+use eyrie_queue::{JobEvent, TransferAmounts, TransferStep, is_executing};
 use eyrie_transfer::{
     SubmitSandbox, TransferContext, TransferFailure, TransferProgress, TransferQueue, TransferTotals, may_use_spool,
 };
@@ -58,6 +58,8 @@ pub(crate) struct JobTransfers {
     latest_failure: tokio::sync::Mutex<Option<FailedTransfer>>,
     state: watch::Sender<JobTransfersState>,
     worker_events: AtomicU64,
+    /// Whether the run was under way when the schedd stopped, so that the start of its program may not have been saved.
+    is_resumed: AtomicBool,
 }
 
 struct FailedTransfer {
@@ -114,6 +116,7 @@ impl TransferServer {
             latest_failure: tokio::sync::Mutex::default(),
             state: watch::Sender::new(JobTransfersState::Open),
             worker_events: AtomicU64::new(0),
+            is_resumed: AtomicBool::new(false),
         });
         let secret = eyrie_security::new_secret().map_err(|why| requeue(why.to_string()))?;
         self.by_key.lock().insert(secret.clone(), transfers.clone());
@@ -140,6 +143,9 @@ impl TransferServer {
         let mut state = job.state.subscribe();
         let transfer = async {
             let mut latest_failure = job.latest_failure.lock().await;
+            if direction == TransferDirection::Output && latest_failure.is_none() && job.is_resumed.load(Relaxed) {
+                self.make_up_for_lost_execution(job.id);
+            }
             let outcome = self.move_files(&job, direction, &mut stream, peer_version).await;
             self.record_transfer(&job, direction, &outcome);
             job.note_outcome(&mut latest_failure, direction, outcome.err());
@@ -150,6 +156,17 @@ impl TransferServer {
             () = transfer => {}
         }
         Ok(AfterCommand::Close)
+    }
+
+    /// A starter does not repeat a `BeginExecution` that a crashed schedd had answered. Its outputs show that the program
+    /// has run, and the job's log must say so before it tells of them.
+    fn make_up_for_lost_execution(&self, id: JobId) {
+        self.queue.update(|queue| {
+            if let Some(job) = queue.job(id).filter(|job| !is_executing(job.ad())) {
+                let host = job.ad().string(attr::STARTD_IP_ADDR).unwrap_or_default().into();
+                queue.send(id, JobEvent::Executing { host, scratch: None });
+            }
+        });
     }
 
     async fn move_files(
@@ -257,6 +274,10 @@ impl Drop for TransferKey {
 }
 
 impl JobTransfers {
+    pub(crate) fn mark_resumed(&self) {
+        self.is_resumed.store(true, Relaxed);
+    }
+
     /// Waits for a transfer to fail in a way that holds the job.
     pub(crate) async fn wait_for_lasting_failure(&self) -> StopReason {
         let mut state = self.state.subscribe();

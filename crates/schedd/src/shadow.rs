@@ -133,6 +133,7 @@ impl Shadows {
         let id = job.id;
         match Box::pin(Shadow::new(&self.context, claim, job)).await {
             Ok(mut shadow) => {
+                shadow.transfers().mark_resumed();
                 let run = shadow.supervise(Err(Disconnection::ScheddRestarted)).await;
                 Box::pin(self.conclude(&shadow, run)).await;
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use eyrie_classad::Ad;
 use eyrie_job::starter_call::{ACTIVATION_EXECUTION_EXIT, JobExitReason, REMOTE_ERROR_EVENT, ShadowReply, StarterCall};
 use eyrie_job::{HoldCode, StopReason, UserLogEvent, attr, view};
-use eyrie_queue::{JobEvent, RunEnd};
+use eyrie_queue::{JobEvent, RunEnd, is_executing};
 use nix::errno::Errno;
 use tracing::debug;
 
@@ -86,16 +86,13 @@ impl Shadow<'_> {
     }
 
     fn register_job_info(&mut self, report: Ad) -> ShadowReply {
-        // `BeginExecution` may have been lost with a connection.
-        if reports_state(&report, "Running") {
-            self.note_executing();
-        }
         self.apply_report(report);
         self.context.queue.review(self.id, &self.job_ad());
         ShadowReply::Done
     }
 
-    fn job_termination(&self, report: &Ad) -> ShadowReply {
+    fn job_termination(&mut self, report: &Ad) -> ShadowReply {
+        self.note_executing();
         self.context.queue.edit(self.id, |job| record_exit_without_outputs(self.id, report, job));
         ShadowReply::Done
     }
@@ -202,18 +199,28 @@ impl Shadow<'_> {
         }
         self.is_executing = true;
         let event = JobEvent::Executing { host: self.claim.startd.to_string(), scratch: self.scratch_directory.take() };
-        self.context.queue.send(self.id, event);
+        self.context.queue.update(|queue| {
+            // After a restart, a transfer of outputs may have told the queue first.
+            if queue.job(self.id).is_some_and(|job| !is_executing(job.ad())) {
+                queue.send(self.id, event);
+            }
+        });
     }
 
     /// Takes in the usage and the state that an update or the final report has.
     fn apply_report(&mut self, report: Ad) {
+        // Only a program that has begun has a state. `BeginExecution` may have been lost with a connection or a crash.
+        let has_state = report.string(attr::JOB_STATE).is_some();
+        if has_state {
+            self.note_executing();
+        }
         if let Some(interval @ 1..) = report.int("_condor_JOBINFO_MAXINTERVAL") {
             self.max_silence = Duration::from_secs(interval.clamp(10, 86_400) as u64 * MISSED_UPDATES);
         }
         let settings = self.context.settings.get();
         let sizes_before = view::memory_sizes(&self.job_ad());
         self.context.queue.edit(self.id, |job| record_usage(&report, job, &settings.queue.rounding));
-        if report.string(attr::JOB_STATE).is_some() {
+        if has_state {
             self.follow_suspension(&report);
         }
         if view::memory_sizes(&self.job_ad()) != sizes_before {
