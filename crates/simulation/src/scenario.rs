@@ -133,14 +133,13 @@ impl Scenario {
 
     /// One short job on one worker, with no fault.
     pub(crate) fn one_job() -> Self {
-        let job = ClusterPlan { user: USERS[0], jobs: 1, cpus: 1, seconds: 2, exit_code: 0, needs_license: false };
         Self {
             seed: 0,
             workers: vec![WorkerPlan { cpus: 1, is_partitionable: true, is_hidden: false }],
             is_negotiator_apart: false,
             updates_by_udp: false,
             licenses: 1,
-            actions: vec![(Duration::from_secs(2), UserAction::Submit(job))],
+            actions: vec![(Duration::from_secs(2), UserAction::Submit(ClusterPlan::SHORT_JOB))],
             faults: Vec::new(),
             calm: Duration::from_secs(15),
         }
@@ -209,6 +208,9 @@ impl WorkerPlan {
 }
 
 impl ClusterPlan {
+    pub(crate) const SHORT_JOB: Self =
+        Self { user: USERS[0], jobs: 1, cpus: 1, seconds: 2, exit_code: 0, needs_license: false };
+
     fn random(rng: &mut Rng) -> Self {
         // A long job outlasts its lease several times over, so that a run that fails to stop is noticed.
         let is_long = rng.u8(..3) == 0;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tracing::Level;
 
 use crate::runner::{run, run_all};
-use crate::scenario::{CrashKind, Fault, MachineRole, Scenario};
+use crate::scenario::{ClusterPlan, CrashKind, Fault, MachineRole, Scenario, UserAction};
 
 /// A number such as `17` replays that seed with the daemons' logs. A range such as `0..1000` runs each of its seeds.
 const SEEDS: &str = "EYRIE_SEEDS";
@@ -64,7 +64,8 @@ fn one_job_survives_a_crash_at_each_step() {
     let mut scenarios = Vec::new();
     for (machine, steps) in calm.steps.into_iter().filter(|(machine, _)| *machine != MachineRole::Manager) {
         for step in 0..steps {
-            let downtime = Duration::from_secs(1);
+            // The job ends while the schedd is down.
+            let downtime = Duration::from_secs(5);
             let crash = Fault::Crash { machine, kind: CrashKind::Process, after_steps: Some(step), downtime };
             scenarios.push(Scenario { faults: vec![(Duration::ZERO, crash)], ..Scenario::one_job() });
         }
@@ -76,6 +77,26 @@ fn one_job_survives_a_crash_at_each_step() {
         }
         verdict.unwrap();
     }
+}
+
+/// The second worker comes up only once the job runs on the first, which then hears no more from the schedd.
+#[test]
+fn a_job_that_is_cut_off_from_its_schedd_stops_there_and_runs_elsewhere() {
+    let mut scenario = Scenario::one_job();
+    let seconds = Duration::from_secs;
+    let job = ClusterPlan { seconds: 200, ..ClusterPlan::SHORT_JOB };
+    scenario.actions = vec![(seconds(2), UserAction::Submit(job))];
+    scenario.workers.push(scenario.workers[0]);
+    let machine = MachineRole::Worker(1);
+    let late_start = Fault::Crash { machine, kind: CrashKind::Process, after_steps: None, downtime: seconds(30) };
+    let cut = Fault::Partition { machine: MachineRole::Worker(0), from: None, lasts: seconds(270) };
+    scenario.faults = vec![(Duration::ZERO, late_start), (seconds(30), cut)];
+    scenario.calm = seconds(300);
+
+    let report = run(&scenario, None);
+    report.verdict.unwrap();
+    let runs = Vec::from_iter(report.record.runs.iter().map(|run| (run.worker, run.is_complete)));
+    assert_eq!(runs, [(0, false), (1, true)]);
 }
 
 /// The other process has other addresses in memory, and other seeds in the hashers that are not the host's.
