@@ -6,14 +6,14 @@
 
 mod archive;
 mod builder;
-mod cells;
 mod command_line;
+mod diff;
+mod interned_value;
 mod lines;
-mod patch;
-mod picker;
+mod name_list;
+mod packed_values;
+mod projection;
 mod secrets;
-mod shape;
-mod shared;
 #[cfg(test)]
 mod tests;
 
@@ -24,36 +24,36 @@ use std::sync::Arc;
 
 pub use archive::{ArchiveReader, ArchiveWriter};
 pub use builder::AdBuilder;
-use cells::{Cell, Cells};
 pub use lines::{AdError, MAX_ATTRIBUTES, peek_line, split_line};
-pub use picker::AttributePicker;
+use name_list::NameList;
+use packed_values::{PackedValues, StoredValue};
+pub use projection::AttributePicker;
 pub use secrets::{Secrets, is_private};
-use shape::Shape;
 
 use crate::{Binding, EvalContext, EvalScope, Expr, Name, Value};
 
 /// A set of named expressions. It never holds a private attribute: those go to [`Secrets`].
 #[derive(Clone)]
-pub struct Ad(Arc<Patched>);
+pub struct Ad(Arc<AdStorage>);
 
-struct Table {
-    shape: Arc<Shape>,
-    cells: Cells,
+struct BaseTable {
+    name_list: Arc<NameList>,
+    values: PackedValues,
 }
 
-struct Patched {
-    base: Arc<Table>,
+struct AdStorage {
+    base: Arc<BaseTable>,
     /// Which positions of the base this ad overrides.
-    overridden: Box<[Marks]>,
+    overridden: Box<[OverrideBits]>,
     /// The names that the base lacks.
-    added: Arc<Shape>,
+    added: Arc<NameList>,
     /// The added values, then the overriding ones in the base's order.
-    cells: Cells,
+    values: PackedValues,
 }
 
 /// One bit for each of 32 positions, and the index of the first marked one's cell.
 #[derive(Clone, Copy, Default)]
-struct Marks {
+struct OverrideBits {
     bits: u32,
     first: u32,
 }
@@ -62,7 +62,7 @@ struct Marks {
 #[derive(Clone, Copy)]
 pub struct Attribute<'a> {
     name: &'a Name,
-    cell: Cell<'a>,
+    stored: StoredValue<'a>,
 }
 
 impl Ad {
@@ -72,17 +72,18 @@ impl Ad {
 
     /// Starts a changed copy, which shares what stays the same.
     pub fn edit(&self) -> AdBuilder {
-        AdBuilder::over(self.clone())
+        AdBuilder::editing(self.clone())
     }
 
     /// Whether so little of its base is left that [`Ad::rebased`] would make its edited copies much smaller.
     pub fn has_drifted(&self) -> bool {
-        self.0.count() > patch::allowance(self.0.base.shape.names().len())
+        self.0.own_count() > diff::max_differences(self.0.base.name_list.names().len())
     }
 
     /// The same ad as a base of its own. Names are sorted, so that ads with the same ones share their list.
     pub fn rebased(&self) -> Ad {
-        let mut all = Vec::from_iter(self.iter().map(|it| (it.name.as_str(), cells::Source::Cell(it.cell))));
+        let mut all =
+            Vec::from_iter(self.iter().map(|it| (it.name.as_str(), packed_values::ValueToPack::Stored(it.stored))));
         all.sort_by_key(|attribute| attribute.0);
         lines::standalone(all).unwrap_or_else(|_| self.clone())
     }
@@ -102,23 +103,33 @@ impl Ad {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Attribute<'_>> {
-        let Patched { base, added, cells, .. } = &*self.0;
-        let shared = base.shape.names().iter().enumerate().filter_map(|(at, name)| self.at(name, at));
+        let AdStorage { base, added, values, .. } = &*self.0;
+        let from_base = base
+            .name_list
+            .names()
+            .iter()
+            .enumerate()
+            .filter_map(|(position, name)| self.base_attribute(name, position));
         let own = added.names().iter().enumerate();
-        shared.chain(own.filter_map(|(at, name)| Some(Attribute { name, cell: cells.get(at)? })))
+        from_base.chain(own.filter_map(|(position, name)| Some(Attribute { name, stored: values.get(position)? })))
     }
 
     /// The attributes that `other` lacks or has with another text. It is quick for an edited copy of `other`.
     pub fn beyond(&self, other: &Ad) -> Vec<Attribute<'_>> {
-        let Patched { base, overridden, added, cells } = &*self.0;
+        let AdStorage { base, overridden, added, values } = &*self.0;
         let differs = |own: &Attribute| other.get(own.name).is_none_or(|theirs| theirs.text() != own.text());
-        if !Arc::ptr_eq(base, &other.0.base) || other.0.count() > 0 {
+        if !Arc::ptr_eq(base, &other.0.base) || other.0.own_count() > 0 {
             return self.iter().filter(differs).collect();
         }
-        let marked = (0..overridden.len() * 32).filter(|position| self.0.override_of(*position).is_some());
-        let changed = marked.filter_map(|position| self.at(&base.shape.names()[position], position)).filter(differs);
+        let overridden_positions =
+            (0..overridden.len() * 32).filter(|position| self.0.override_of(*position).is_some());
+        let changed = overridden_positions
+            .filter_map(|position| self.base_attribute(&base.name_list.names()[position], position))
+            .filter(differs);
         let own = added.names().iter().enumerate();
-        changed.chain(own.filter_map(|(at, name)| Some(Attribute { name, cell: cells.get(at)? }))).collect()
+        changed
+            .chain(own.filter_map(|(position, name)| Some(Attribute { name, stored: values.get(position)? })))
+            .collect()
     }
 
     /// Evaluates an attribute with no other ad, no clock and little effort. Use a [`EvalContext`] where those matter.
@@ -154,51 +165,51 @@ impl Ad {
     /// Draws ads that are about to be read into the processor's cache. That takes little longer for many than for one.
     pub fn warm<'a>(ads: impl Iterator<Item = &'a Ad> + Clone) {
         black_box(ads.clone().map(|ad| ad.0.overridden.len()).sum::<usize>());
-        for Patched { base, overridden, cells, .. } in ads.map(|ad| &*ad.0) {
-            let marks = overridden.iter().step_by(8).fold(0, |all, marks| all ^ marks.bits);
-            black_box((marks, Arc::as_ptr(&base.shape)));
-            cells.warm();
+        for AdStorage { base, overridden, values, .. } in ads.map(|ad| &*ad.0) {
+            let override_bits = overridden.iter().step_by(8).fold(0, |all, word| all ^ word.bits);
+            black_box((override_bits, Arc::as_ptr(&base.name_list)));
+            values.warm();
         }
     }
 
     /// As [`Ad::warm`], for one ad of which every value is about to be read.
     pub fn warm_whole(&self) {
         Self::warm([self].into_iter());
-        self.0.base.cells.warm();
-        self.0.base.cells.warm_shared();
+        self.0.base.values.warm();
+        self.0.base.values.warm_interned();
     }
 
-    fn find(&self, hash: u64, is_it: impl Fn(&Name) -> bool) -> Option<Attribute<'_>> {
-        let Patched { base, added, cells, .. } = &*self.0;
-        if let Some((at, name)) = base.shape.find(hash, &is_it) {
-            return self.at(name, at);
+    fn find(&self, hash: u64, is_wanted: impl Fn(&Name) -> bool) -> Option<Attribute<'_>> {
+        let AdStorage { base, added, values, .. } = &*self.0;
+        if let Some((position, name)) = base.name_list.find(hash, &is_wanted) {
+            return self.base_attribute(name, position);
         }
-        let (at, name) = added.find(hash, &is_it)?;
-        Some(Attribute { name, cell: cells.get(at)? })
+        let (position, name) = added.find(hash, &is_wanted)?;
+        Some(Attribute { name, stored: values.get(position)? })
     }
 
     #[inline(always)]
-    fn at<'a>(&'a self, name: &'a Name, position: usize) -> Option<Attribute<'a>> {
-        let (cells, index) = self.0.locate(position);
-        Some(Attribute { name, cell: cells.get(index)? })
+    fn base_attribute<'a>(&'a self, name: &'a Name, position: usize) -> Option<Attribute<'a>> {
+        let (values, index) = self.0.locate(position);
+        Some(Attribute { name, stored: values.get(index)? })
     }
 }
 
-impl Patched {
+impl AdStorage {
     /// Of its own cells.
-    fn count(&self) -> usize {
-        self.added.names().len() + self.overridden.iter().map(|marks| marks.bits.count_ones() as usize).sum::<usize>()
+    fn own_count(&self) -> usize {
+        self.added.names().len() + self.overridden.iter().map(|word| word.bits.count_ones() as usize).sum::<usize>()
     }
 
     /// Where the value for a position of the base is.
     #[inline(always)]
-    fn locate(&self, position: usize) -> (&Cells, usize) {
-        self.override_of(position).map_or((&self.base.cells, position), |index| (&self.cells, index))
+    fn locate(&self, position: usize) -> (&PackedValues, usize) {
+        self.override_of(position).map_or((&self.base.values, position), |index| (&self.values, index))
     }
 
     #[inline(always)]
     fn override_of(&self, position: usize) -> Option<usize> {
-        let Marks { bits, first } = *self.overridden.get(position / 32)?;
+        let OverrideBits { bits, first } = *self.overridden.get(position / 32)?;
         let bit = 1 << (position % 32);
         (bits & bit != 0).then(|| (first + (bits & (bit - 1)).count_ones()) as usize)
     }
@@ -211,17 +222,17 @@ impl<'a> Attribute<'a> {
 
     /// The expression as it travels on the wire.
     pub fn text(&self) -> &'a str {
-        self.cell.text()
+        self.stored.text()
     }
 
     /// The parsed expression, unless this is a plain scalar. Equal texts give the same address.
     pub fn expr(&self) -> Option<&'a Expr> {
-        self.cell.parsed().map(|parsed| &parsed.expr)
+        self.stored.parsed().map(|parsed| &parsed.expr)
     }
 
     /// The names that the expression may find in its own ad, each once.
     pub fn own_references(&self) -> &'a [Name] {
-        self.cell.parsed().map_or(&[], |parsed| &parsed.own_references)
+        self.stored.parsed().map_or(&[], |parsed| &parsed.own_references)
     }
 
     pub(crate) fn binding(&self) -> Binding<'a> {

@@ -6,15 +6,15 @@ mod lookup;
 
 use std::fmt::Write;
 
-pub(crate) use budget::Budget;
-pub(crate) use definition::{Definition, Reference, Resolution};
-use lookup::{Active, Moved};
-pub(crate) use lookup::{Frame, Place, Role};
+pub(crate) use budget::EvalBudget;
+pub(crate) use definition::{AttributeDefinition, AttributeReference, ReferenceResolution};
+use lookup::{AttributeInProgress, ScopeOverride};
+pub(crate) use lookup::{LookupScope, MatchSide, RecordScope};
 
-use crate::expr::{Call, Expr, Node, Step};
+use crate::expr::{ChainStep, Expr, ExprNode, FunctionCall};
 use crate::limits;
 use crate::name::Name;
-use crate::value::{Held, ListValue, Members, Value};
+use crate::value::{ListMembers, ListValue, TreeSlice, Value};
 
 /// Anything in which attributes can be looked up.
 pub trait EvalScope: Sync {
@@ -41,7 +41,7 @@ pub struct EvalContext<'a> {
 impl<'a> EvalContext<'a> {
     /// `now` is in Unix seconds.
     pub fn new(now: i64) -> Self {
-        Self { now, my: &Empty, target: None, steps: crate::limits::STEPS }
+        Self { now, my: &EmptyScope, target: None, steps: crate::limits::STEPS }
     }
 
     /// For reading a field on a thread that others wait for.
@@ -73,23 +73,23 @@ impl<'a> EvalContext<'a> {
         }
     }
 
-    pub(crate) fn run(&self, evaluate: impl FnOnce(&Evaluator<'_, 'a>) -> Value<'a>) -> Value<'a> {
-        let budget = Budget::new(self.steps);
-        let value = evaluate(&Evaluator {
+    pub(crate) fn run(&self, evaluate: impl FnOnce(&ExprEvaluator<'_, 'a>) -> Value<'a>) -> Value<'a> {
+        let budget = EvalBudget::new(self.steps);
+        let value = evaluate(&ExprEvaluator {
             context: self,
             budget: &budget,
-            place: &Place::Ad(Role::My),
-            moved: Some(&Moved::default()),
-            active: None,
+            scope: &LookupScope::Ad(MatchSide::My),
+            scope_override: Some(&ScopeOverride::default()),
+            in_progress: None,
         });
         // Not even `isError` may see a limit being reached: the answer would depend on where that happened.
         if budget.is_spent() { Value::Error } else { value }
     }
 }
 
-struct Empty;
+struct EmptyScope;
 
-impl EvalScope for Empty {
+impl EvalScope for EmptyScope {
     fn lookup(&self, _: &Name) -> Option<Binding<'_>> {
         None
     }
@@ -101,17 +101,17 @@ impl EvalScope for Empty {
 
 /// An evaluation under way, as seen from one place in the ads.
 #[derive(Clone, Copy)]
-pub(crate) struct Evaluator<'s, 'a> {
+pub(crate) struct ExprEvaluator<'s, 'a> {
     context: &'s EvalContext<'a>,
-    pub(crate) budget: &'s Budget,
+    pub(crate) budget: &'s EvalBudget,
     /// Where the expression was written.
-    place: &'s Place<'a>,
-    /// Where its names are looked up instead, after [`Evaluator::move_scope`].
-    moved: Option<&'s Moved>,
-    active: Option<&'s Active<'s>>,
+    scope: &'s LookupScope<'a>,
+    /// Where its names are looked up instead, after [`ExprEvaluator::move_scope`].
+    scope_override: Option<&'s ScopeOverride>,
+    in_progress: Option<&'s AttributeInProgress<'s>>,
 }
 
-impl<'a> Evaluator<'_, 'a> {
+impl<'a> ExprEvaluator<'_, 'a> {
     pub(crate) fn now(&self) -> i64 {
         self.context.now
     }
@@ -122,28 +122,28 @@ impl<'a> Evaluator<'_, 'a> {
 
     pub(crate) fn eval(&self, expr: &'a Expr) -> Value<'a> {
         let Some(_level) = self.budget.descend(1) else { return Value::Error };
-        let expr = expr.bare();
+        let expr = expr.without_parentheses();
         match &expr.0 {
-            Node::Attribute(name, keyword) => self.unscoped(name, *keyword),
-            Node::Scoped(scoped) => self.scoped(scoped),
-            Node::Absolute(name) => self.absolute(name),
-            Node::Unary(operator, operand) => operator.apply(&self.eval(operand)),
-            Node::Chain(chain) => self.chain(&chain.first, &chain.steps),
-            Node::And(operands) => self.logical(operands, false),
-            Node::Or(operands) => self.logical(operands, true),
-            Node::Conditional(operands) => self.conditional(operands),
-            Node::Call(call) => self.call(call),
+            ExprNode::Attribute(name, keyword) => self.unscoped(name, *keyword),
+            ExprNode::Scoped(scoped) => self.scoped(scoped),
+            ExprNode::Absolute(name) => self.absolute(name),
+            ExprNode::Unary(operator, operand) => operator.apply(&self.eval(operand)),
+            ExprNode::Chain(chain) => self.chain(&chain.first, &chain.steps),
+            ExprNode::And(operands) => self.logical(operands, false),
+            ExprNode::Or(operands) => self.logical(operands, true),
+            ExprNode::Conditional(operands) => self.conditional(operands),
+            ExprNode::Call(call) => self.call(call),
             _ => self.constant(expr),
         }
     }
 
     fn constant(&self, expr: &'a Expr) -> Value<'a> {
         match &expr.0 {
-            Node::List(members) => {
-                Value::List(ListValue(Members::Written(Held::Borrowed(members), self.place.clone())))
+            ExprNode::List(members) => {
+                Value::List(ListValue(ListMembers::Written(TreeSlice::Borrowed(members), self.scope.clone())))
             }
-            Node::Record(fields) => self.record(Held::Borrowed(fields), self.place.clone()),
-            _ => self.paid(expr.as_literal().unwrap_or(Value::Error)),
+            ExprNode::Record(fields) => self.record(TreeSlice::Borrowed(fields), self.scope.clone()),
+            _ => self.charged(expr.as_literal().unwrap_or(Value::Error)),
         }
     }
 
@@ -171,28 +171,28 @@ impl<'a> Evaluator<'_, 'a> {
         }
     }
 
-    fn chain(&self, first: &'a Expr, steps: &'a [Step]) -> Value<'a> {
-        let before = self.moved.and_then(Moved::get);
+    fn chain(&self, first: &'a Expr, steps: &'a [ChainStep]) -> Value<'a> {
+        let before = self.scope_override.and_then(ScopeOverride::get);
         let mut value = self.eval(first);
         for step in steps {
             value = match step {
-                Step::Binary(operator, operand) => operator.apply(&value, &self.eval(operand)),
-                Step::Select(name) => {
-                    self.moved.inspect(|moved| moved.set(before));
+                ChainStep::Binary(operator, operand) => operator.apply(&value, &self.eval(operand)),
+                ChainStep::Select(name) => {
+                    self.scope_override.inspect(|scope_override| scope_override.set(before));
                     self.select(&value, name)
                 }
-                Step::Index(index) => self.subscript(&value, &self.eval(index)),
-                Step::Default(fallback) if matches!(value, Value::Undefined) => self.eval(fallback),
-                Step::Default(_) => continue,
+                ChainStep::Index(index) => self.subscript(&value, &self.eval(index)),
+                ChainStep::Default(fallback) if matches!(value, Value::Undefined) => self.eval(fallback),
+                ChainStep::Default(_) => continue,
             };
         }
         value
     }
 
-    fn call(&self, call: &'a Call) -> Value<'a> {
+    fn call(&self, call: &'a FunctionCall) -> Value<'a> {
         let Some(_level) = self.budget.descend(1) else { return Value::Error };
         match call.function {
-            Some(function) => self.paid(function.call(self, &call.arguments)),
+            Some(function) => self.charged(function.call(self, &call.arguments)),
             None => Value::Error,
         }
     }
@@ -202,12 +202,12 @@ impl<'a> Evaluator<'_, 'a> {
             (Value::Error, _) | (_, Value::Error) => Value::Error,
             (Value::Undefined, _) | (_, Value::Undefined) => Value::Undefined,
             (Value::Record(record), Value::Str(name)) => {
-                self.own(&record.place(), &Name::new(name)).unwrap_or(Value::Undefined)
+                self.eval_own_attribute(&record.scope(), &Name::new(name)).unwrap_or(Value::Undefined)
             }
             // HTCondor keeps the low 32 bits of an index.
             (Value::List(list), Value::Int(index)) => match (&list.0, usize::try_from(*index as i32)) {
-                (Members::Written(_, place), Ok(index)) => self.at(place).member(list, index),
-                (Members::Built(_), Ok(index)) => self.member(list, index),
+                (ListMembers::Written(_, scope), Ok(index)) => self.in_scope(scope).member(list, index),
+                (ListMembers::Built(_), Ok(index)) => self.member(list, index),
                 _ => Value::Error,
             },
             _ => Value::Error,
@@ -220,18 +220,18 @@ impl<'a> Evaluator<'_, 'a> {
     }
 
     fn member(&self, list: &ListValue<'a>, index: usize) -> Value<'a> {
-        let (members, place) = match &list.0 {
+        let (members, scope) = match &list.0 {
             _ if index >= list.len() => return Value::Error,
-            Members::Built(members) if self.budget.spend(1) => return self.paid(members[index].clone()),
-            Members::Built(_) => return Value::Error,
-            Members::Written(members, place) => (members, place),
+            ListMembers::Built(members) if self.budget.spend(1) => return self.charged(members[index].clone()),
+            ListMembers::Built(_) => return Value::Error,
+            ListMembers::Written(members, scope) => (members, scope),
         };
         // A record or a list belongs where it was written.
-        let is_container = matches!(members[index].bare().0, Node::Record(_) | Node::List(_));
-        let evaluator = if is_container { self.at(place) } else { *self };
+        let is_container = matches!(members[index].without_parentheses().0, ExprNode::Record(_) | ExprNode::List(_));
+        let evaluator = if is_container { self.in_scope(scope) } else { *self };
         match members {
-            Held::Borrowed(members) => evaluator.eval(&members[index]),
-            Held::Shared(members) => evaluator.eval_transient(&members[index]),
+            TreeSlice::Borrowed(members) => evaluator.eval(&members[index]),
+            TreeSlice::Shared(members) => evaluator.eval_transient(&members[index]),
         }
     }
 
@@ -239,7 +239,7 @@ impl<'a> Evaluator<'_, 'a> {
     pub(crate) fn list(&self, members: impl Iterator<Item = Value<'a>>) -> Value<'a> {
         let affordable = |member: &Value<'a>| match member {
             // These cost nothing to repeat, but whoever prints the list would have to write each in full.
-            Value::Record(_) | Value::List(ListValue(Members::Written(..))) => {
+            Value::Record(_) | Value::List(ListValue(ListMembers::Written(..))) => {
                 write!(self.budget.meter(), "{member}").is_ok()
             }
             _ => true,
@@ -248,15 +248,15 @@ impl<'a> Evaluator<'_, 'a> {
     }
 
     /// Pays for a string as it comes into play, which covers whatever then reads it once.
-    pub(crate) fn paid(&self, value: Value<'a>) -> Value<'a> {
+    pub(crate) fn charged(&self, value: Value<'a>) -> Value<'a> {
         match &value {
             Value::Str(text) if !self.budget.spend_bytes(text.len()) => Value::Error,
             _ => value,
         }
     }
 
-    pub(crate) fn at<'t>(&'t self, place: &'t Place<'a>) -> Evaluator<'t, 'a> {
-        Evaluator { place, moved: None, ..*self }
+    pub(crate) fn in_scope<'t>(&'t self, scope: &'t LookupScope<'a>) -> ExprEvaluator<'t, 'a> {
+        ExprEvaluator { scope, scope_override: None, ..*self }
     }
 }
 

@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use crate::eval::{EvalContext, Reference};
-use crate::functions::{Function, Reads};
+use crate::eval::{AttributeReference, EvalContext};
+use crate::functions::{BuiltinFunction, FunctionInputs};
 use crate::name::Name;
-use crate::operator::{Binary, Unary};
-use crate::syntax::{self, Dialect, SyntaxError};
+use crate::operator::{BinaryOperator, UnaryOperator};
+use crate::syntax::{self, SyntaxDialect, SyntaxError};
 use crate::time::AbsTime;
 use crate::value::Value;
 
 /// A parsed expression. It prints in wire syntax.
 #[derive(Clone, PartialEq)]
-pub struct Expr(pub(crate) Node);
+pub struct Expr(pub(crate) ExprNode);
 
 /// Where a reference asks for its attribute to be looked up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,12 +26,12 @@ pub enum ReferenceScope {
 impl Expr {
     /// Parses the daemons' syntax, in which the only escape in a string is `\"`.
     pub fn parse(text: &str) -> Result<Self, SyntaxError> {
-        syntax::parse(text, Dialect::Old, 0)
+        syntax::parse(text, SyntaxDialect::Old, 0)
     }
 
     /// Parses new syntax, in which strings have C's escapes.
     pub fn parse_new(text: &str) -> Result<Self, SyntaxError> {
-        syntax::parse(text, Dialect::New, 0)
+        syntax::parse(text, SyntaxDialect::New, 0)
     }
 
     pub fn eval<'a>(&'a self, context: &EvalContext<'a>) -> Value<'a> {
@@ -41,36 +41,40 @@ impl Expr {
     /// Visits every attribute that this names directly, in order and with repeats.
     pub fn references(&self, visit: &mut dyn FnMut(ReferenceScope, &Name)) {
         match &self.0 {
-            Node::Attribute(_, Some(Keyword::My | Keyword::Target)) => {}
-            Node::Attribute(name, _) | Node::Absolute(name) => visit(ReferenceScope::Unscoped, name),
-            Node::Scoped(scoped) => visit(scoped.side(), &scoped.name),
+            ExprNode::Attribute(_, Some(ScopeKeyword::My | ScopeKeyword::Target)) => {}
+            ExprNode::Attribute(name, _) | ExprNode::Absolute(name) => visit(ReferenceScope::Unscoped, name),
+            ExprNode::Scoped(scoped) => visit(scoped.side(), &scoped.name),
             _ => self.children(&mut |child| child.references(visit)),
         }
     }
 
     /// Whether the value can depend on more than the time and on what [`Expr::references`] visits.
     pub fn is_dynamic(&self) -> bool {
-        let is_ad = |keyword: Option<Keyword>| keyword.is_some_and(|keyword| keyword != Keyword::CurrentTime);
+        let is_ad = |keyword: Option<ScopeKeyword>| keyword.is_some_and(|keyword| keyword != ScopeKeyword::CurrentTime);
         match &self.0 {
-            Node::Attribute(_, keyword) => is_ad(*keyword),
-            Node::Scoped(scoped) => is_ad(scoped.keyword),
-            Node::Absolute(_) => true,
+            ExprNode::Attribute(_, keyword) => is_ad(*keyword),
+            ExprNode::Scoped(scoped) => is_ad(scoped.keyword),
+            ExprNode::Absolute(_) => true,
             // A name that a record lacks is looked up in whichever ad holds the record.
-            Node::Chain(chain) if chain.steps.iter().any(|step| matches!(step, Step::Select(_))) => true,
+            ExprNode::Chain(chain) if chain.steps.iter().any(|step| matches!(step, ChainStep::Select(_))) => true,
             // Functions evaluate a list's members where they are called, which may be in the other ad.
-            Node::List(_) => self.has_references() || self.any_child(Self::is_dynamic),
-            Node::Call(call) if matches!(call.reads(), Reads::Definition | Reads::Anything) => true,
-            Node::Call(call) if call.reads() == Reads::Lists => self.any_child(|argument| match argument.0 {
-                Node::List(_) => argument.any_child(Self::is_dynamic),
-                _ => argument.is_dynamic(),
-            }),
+            ExprNode::List(_) => self.has_references() || self.any_child(Self::is_dynamic),
+            ExprNode::Call(call) if matches!(call.reads(), FunctionInputs::Definition | FunctionInputs::Anything) => {
+                true
+            }
+            ExprNode::Call(call) if call.reads() == FunctionInputs::Lists => {
+                self.any_child(|argument| match argument.0 {
+                    ExprNode::List(_) => argument.any_child(Self::is_dynamic),
+                    _ => argument.is_dynamic(),
+                })
+            }
             _ => self.any_child(Self::is_dynamic),
         }
     }
 
     /// Whether equal attributes and an equal time always give an equal value: it calls neither `random` nor `eval`.
     pub fn is_repeatable(&self) -> bool {
-        !matches!(&self.0, Node::Call(call) if call.reads() == Reads::Anything)
+        !matches!(&self.0, ExprNode::Call(call) if call.reads() == FunctionInputs::Anything)
             && !self.any_child(|child| !child.is_repeatable())
     }
 
@@ -81,9 +85,9 @@ impl Expr {
     pub fn conjuncts(&self) -> Vec<&Self> {
         let mut found = Vec::new();
         let mut pending = vec![self];
-        while let Some(expr) = pending.pop().map(Self::bare) {
+        while let Some(expr) = pending.pop().map(Self::without_parentheses) {
             match &expr.0 {
-                Node::And(operands) => pending.extend(operands.iter().rev()),
+                ExprNode::And(operands) => pending.extend(operands.iter().rev()),
                 _ => found.push(expr),
             }
         }
@@ -92,9 +96,9 @@ impl Expr {
 
     /// The attribute, if this is nothing but a reference to one.
     pub fn as_reference(&self) -> Option<(ReferenceScope, &Name)> {
-        match &self.bare().0 {
-            Node::Attribute(name, None) => Some((ReferenceScope::Unscoped, name)),
-            Node::Scoped(scoped) if scoped.keyword.is_none() => Some((scoped.side(), &scoped.name)),
+        match &self.without_parentheses().0 {
+            ExprNode::Attribute(name, None) => Some((ReferenceScope::Unscoped, name)),
+            ExprNode::Scoped(scoped) if scoped.keyword.is_none() => Some((scoped.side(), &scoped.name)),
             _ => None,
         }
     }
@@ -102,14 +106,15 @@ impl Expr {
     /// What an ad must have for this to be true within it: for each list, one of the attributes must equal its string,
     /// if case is ignored.
     pub fn demanded_strings(&self) -> Vec<Vec<(&Name, &str)>> {
-        if self.moves_scope() { Vec::new() } else { self.demands() }
+        if self.moves_scope() { Vec::new() } else { self.string_demands() }
     }
 
-    fn demands(&self) -> Vec<Vec<(&Name, &str)>> {
-        match &self.bare().0 {
-            Node::And(operands) => operands.iter().flat_map(Self::demands).collect(),
-            Node::Or(operands) => {
-                let choices: Option<Vec<_>> = operands.iter().map(|one| one.demands().into_iter().next()).collect();
+    fn string_demands(&self) -> Vec<Vec<(&Name, &str)>> {
+        match &self.without_parentheses().0 {
+            ExprNode::And(operands) => operands.iter().flat_map(Self::string_demands).collect(),
+            ExprNode::Or(operands) => {
+                let choices: Option<Vec<_>> =
+                    operands.iter().map(|operand| operand.string_demands().into_iter().next()).collect();
                 choices.map(|choices| choices.concat()).into_iter().collect()
             }
             _ => self.as_equality().map(|choice| vec![choice]).into_iter().collect(),
@@ -118,11 +123,13 @@ impl Expr {
 
     /// The parts of `attribute == "string"` or `attribute =?= "string"`, in either order, for an attribute of `MY`.
     fn as_equality(&self) -> Option<(&Name, &str)> {
-        let Node::Chain(chain) = &self.bare().0 else { return None };
-        let [Step::Binary(Binary::Equal | Binary::Is, second)] = &*chain.steps else { return None };
+        let ExprNode::Chain(chain) = &self.without_parentheses().0 else { return None };
+        let [ChainStep::Binary(BinaryOperator::Equal | BinaryOperator::Is, second)] = &*chain.steps else {
+            return None;
+        };
         [(&chain.first, second), (second, &chain.first)].into_iter().find_map(|(reference, literal)| {
-            match (reference.as_reference()?, &literal.bare().0) {
-                ((ReferenceScope::My | ReferenceScope::Unscoped, name), Node::Str(text)) => Some((name, &**text)),
+            match (reference.as_reference()?, &literal.without_parentheses().0) {
+                ((ReferenceScope::My | ReferenceScope::Unscoped, name), ExprNode::Str(text)) => Some((name, &**text)),
                 _ => None,
             }
         })
@@ -130,33 +137,33 @@ impl Expr {
 
     /// The attributes, if this is nothing but `[ name = …; … ]`.
     pub fn as_record(&self) -> Option<&[(Name, Self)]> {
-        if let Node::Record(fields) = &self.0 { Some(fields) } else { None }
+        if let ExprNode::Record(fields) = &self.0 { Some(fields) } else { None }
     }
 
     /// The members, if this is nothing but `{ …, … }`.
     pub fn as_list(&self) -> Option<&[Self]> {
-        if let Node::List(members) = &self.0 { Some(members) } else { None }
+        if let ExprNode::List(members) = &self.0 { Some(members) } else { None }
     }
 
     /// The value, if this is nothing but a scalar.
     pub fn as_literal(&self) -> Option<Value<'_>> {
         Some(match &self.0 {
-            Node::Undefined => Value::Undefined,
-            Node::Error => Value::Error,
-            Node::Bool(value) => Value::Bool(*value),
-            Node::Int(value) => Value::Int(*value),
-            Node::Real(value) => Value::Real(*value),
-            Node::Str(text) => Value::from(&**text),
-            Node::AbsTime(time) => Value::AbsTime(*time),
+            ExprNode::Undefined => Value::Undefined,
+            ExprNode::Error => Value::Error,
+            ExprNode::Bool(value) => Value::Bool(*value),
+            ExprNode::Int(value) => Value::Int(*value),
+            ExprNode::Real(value) => Value::Real(*value),
+            ExprNode::Str(text) => Value::from(&**text),
+            ExprNode::AbsTime(time) => Value::AbsTime(*time),
             // HTCondor prints this literal as an interval, but evaluates it to a plain number.
-            Node::RelTime(seconds) => Value::Real(*seconds),
+            ExprNode::RelTime(seconds) => Value::Real(*seconds),
             _ => return None,
         })
     }
 
     /// Without the parentheses around it.
-    pub(crate) fn bare(mut self: &Self) -> &Self {
-        while let Node::Parenthesized(inner) = &self.0 {
+    pub(crate) fn without_parentheses(mut self: &Self) -> &Self {
+        while let ExprNode::Parenthesized(inner) = &self.0 {
             self = inner;
         }
         self
@@ -164,15 +171,15 @@ impl Expr {
 
     pub(crate) fn children<'a>(&'a self, visit: &mut dyn FnMut(&'a Self)) {
         match &self.0 {
-            Node::Parenthesized(operand) | Node::Unary(_, operand) => visit(operand),
-            Node::And(operands) | Node::Or(operands) => operands.iter().for_each(visit),
-            Node::Conditional(operands) => operands.iter().for_each(visit),
-            Node::List(members) => members.iter().for_each(visit),
-            Node::Call(call) => call.arguments.iter().for_each(visit),
-            Node::Record(fields) => fields.iter().for_each(|(_, expr)| visit(expr)),
-            Node::Chain(chain) => {
+            ExprNode::Parenthesized(operand) | ExprNode::Unary(_, operand) => visit(operand),
+            ExprNode::And(operands) | ExprNode::Or(operands) => operands.iter().for_each(visit),
+            ExprNode::Conditional(operands) => operands.iter().for_each(visit),
+            ExprNode::List(members) => members.iter().for_each(visit),
+            ExprNode::Call(call) => call.arguments.iter().for_each(visit),
+            ExprNode::Record(fields) => fields.iter().for_each(|(_, expr)| visit(expr)),
+            ExprNode::Chain(chain) => {
                 visit(&chain.first);
-                chain.steps.iter().filter_map(Step::operand).for_each(visit);
+                chain.steps.iter().filter_map(ChainStep::operand).for_each(visit);
             }
             _ => {}
         }
@@ -185,7 +192,7 @@ impl Expr {
     }
 
     fn moves_scope(&self) -> bool {
-        let moves = matches!(&self.0, Node::Call(call) if call.reads() == Reads::Definition && call.arguments.first().and_then(Reference::of).is_some());
+        let moves = matches!(&self.0, ExprNode::Call(call) if call.reads() == FunctionInputs::Definition && call.arguments.first().and_then(AttributeReference::of).is_some());
         moves || self.any_child(Self::moves_scope)
     }
 
@@ -198,7 +205,7 @@ impl Expr {
 
 /// Runs of operators are flat, so the height of a tree follows its brackets, not its length.
 #[derive(Clone, PartialEq)]
-pub(crate) enum Node {
+pub(crate) enum ExprNode {
     Undefined,
     Error,
     Bool(bool),
@@ -207,25 +214,25 @@ pub(crate) enum Node {
     Str(Box<str>),
     AbsTime(AbsTime),
     RelTime(f64),
-    Attribute(Name, Option<Keyword>),
-    Scoped(Scoped),
+    Attribute(Name, Option<ScopeKeyword>),
+    Scoped(ScopedReference),
     /// `.name`: looked up in the outermost scope.
     Absolute(Name),
     /// Kept, because `unparse()` shows them.
     Parenthesized(Box<Expr>),
-    Unary(Unary, Box<Expr>),
-    Chain(Box<Chain>),
+    Unary(UnaryOperator, Box<Expr>),
+    Chain(Box<OperatorChain>),
     And(Box<[Expr]>),
     Or(Box<[Expr]>),
     Conditional(Box<[Expr; 3]>),
-    Call(Box<Call>),
+    Call(Box<FunctionCall>),
     /// Counted, like a record, so that a value can outlive the text that `eval()` parsed.
     List(Arc<[Expr]>),
     /// In [`field_order`], without repeats.
-    Record(Arc<[Field]>),
+    Record(Arc<[RecordField]>),
 }
 
-pub(crate) type Field = (Name, Expr);
+pub(crate) type RecordField = (Name, Expr);
 
 /// The order in which HTCondor keeps and prints the attributes of a record.
 pub(crate) fn field_order(a: &Name, b: &Name) -> std::cmp::Ordering {
@@ -235,7 +242,7 @@ pub(crate) fn field_order(a: &Name, b: &Name) -> std::cmp::Ordering {
 }
 
 /// Of fields with one name, the first gives the spelling and the last the value.
-pub(crate) fn sorted_fields(mut fields: Vec<Field>) -> Arc<[Field]> {
+pub(crate) fn sorted_fields(mut fields: Vec<RecordField>) -> Arc<[RecordField]> {
     fields.sort_by(|a, b| field_order(&a.0, &b.0));
     fields.dedup_by(|later, first| {
         let repeated = later.0 == first.0;
@@ -249,15 +256,15 @@ pub(crate) fn sorted_fields(mut fields: Vec<Field>) -> Arc<[Field]> {
 
 /// `MY.name` or `TARGET.name`.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Scoped {
+pub(crate) struct ScopedReference {
     /// `MY` or `TARGET`, as it was spelled.
     pub(crate) scope: Name,
     pub(crate) in_target: bool,
     pub(crate) name: Name,
-    pub(crate) keyword: Option<Keyword>,
+    pub(crate) keyword: Option<ScopeKeyword>,
 }
 
-impl Scoped {
+impl ScopedReference {
     fn side(&self) -> ReferenceScope {
         if self.in_target { ReferenceScope::Target } else { ReferenceScope::My }
     }
@@ -265,14 +272,14 @@ impl Scoped {
 
 /// An operand, and what is done to it from left to right.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Chain {
+pub(crate) struct OperatorChain {
     pub(crate) first: Expr,
-    pub(crate) steps: Box<[Step]>,
+    pub(crate) steps: Box<[ChainStep]>,
 }
 
 #[derive(Clone, PartialEq)]
-pub(crate) enum Step {
-    Binary(Binary, Expr),
+pub(crate) enum ChainStep {
+    Binary(BinaryOperator, Expr),
     /// `.name`
     Select(Name),
     /// `[index]`
@@ -281,7 +288,7 @@ pub(crate) enum Step {
     Default(Expr),
 }
 
-impl Step {
+impl ChainStep {
     pub(crate) fn operand(&self) -> Option<&Expr> {
         match self {
             Self::Binary(_, operand) | Self::Index(operand) | Self::Default(operand) => Some(operand),
@@ -291,20 +298,20 @@ impl Step {
 }
 
 #[derive(Clone)]
-pub(crate) struct Call {
+pub(crate) struct FunctionCall {
     pub(crate) name: Name,
     /// Calling an unknown function is an error of evaluation, not of syntax.
-    pub(crate) function: Option<&'static Function>,
+    pub(crate) function: Option<&'static BuiltinFunction>,
     pub(crate) arguments: Box<[Expr]>,
 }
 
-impl Call {
-    fn reads(&self) -> Reads {
-        self.function.map_or(Reads::Arguments, |function| function.reads)
+impl FunctionCall {
+    fn reads(&self) -> FunctionInputs {
+        self.function.map_or(FunctionInputs::Arguments, |function| function.reads)
     }
 }
 
-impl PartialEq for Call {
+impl PartialEq for FunctionCall {
     fn eq(&self, other: &Self) -> bool {
         self.name == other.name && self.arguments == other.arguments
     }
@@ -312,7 +319,7 @@ impl PartialEq for Call {
 
 /// What a name means when no attribute has it.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Keyword {
+pub(crate) enum ScopeKeyword {
     My,
     This,
     Parent,
@@ -326,20 +333,20 @@ pub(crate) enum Keyword {
     Right,
 }
 
-impl Keyword {
+impl ScopeKeyword {
     pub(crate) fn of(name: &Name) -> Option<Self> {
-        const ALL: [(&str, Keyword); 11] = [
-            ("my", Keyword::My),
-            ("self", Keyword::This),
-            ("parent", Keyword::Parent),
-            ("root", Keyword::Root),
-            ("toplevel", Keyword::Root),
-            ("CurrentTime", Keyword::CurrentTime),
-            ("target", Keyword::Target),
-            ("other", Keyword::Other),
-            ("ad", Keyword::Ad),
-            ("left", Keyword::Left),
-            ("right", Keyword::Right),
+        const ALL: [(&str, ScopeKeyword); 11] = [
+            ("my", ScopeKeyword::My),
+            ("self", ScopeKeyword::This),
+            ("parent", ScopeKeyword::Parent),
+            ("root", ScopeKeyword::Root),
+            ("toplevel", ScopeKeyword::Root),
+            ("CurrentTime", ScopeKeyword::CurrentTime),
+            ("target", ScopeKeyword::Target),
+            ("other", ScopeKeyword::Other),
+            ("ad", ScopeKeyword::Ad),
+            ("left", ScopeKeyword::Left),
+            ("right", ScopeKeyword::Right),
         ];
         ALL.iter().find(|(word, _)| name.is(word)).map(|(_, keyword)| *keyword)
     }

@@ -17,32 +17,33 @@ pub(crate) fn hash(bytes: &[u8]) -> u64 {
 
 /// `T` must call [`Interner::forget`] when it is dropped.
 pub(crate) struct Interner<T> {
-    shards: [Shard<T>; SHARDS],
+    shards: [InternerShard<T>; SHARDS],
 }
 
-type Shard<T> = Mutex<HashTable<(u64, Weak<T>)>>;
+type InternerShard<T> = Mutex<HashTable<(u64, Weak<T>)>>;
 
 impl<T> Interner<T> {
     pub(crate) const fn new() -> Self {
         Self { shards: [const { Mutex::new(HashTable::new()) }; SHARDS] }
     }
 
-    pub(crate) fn find(&self, hash: u64, is_it: impl FnOnce(&T) -> bool) -> Option<Arc<T>> {
+    pub(crate) fn find(&self, hash: u64, is_wanted: impl FnOnce(&T) -> bool) -> Option<Arc<T>> {
         // Compared outside the lock: dropping the last reference would take it again.
-        let found = self.shard(hash).lock().iter_hash(hash).filter(|e| e.0 == hash).find_map(|e| e.1.upgrade());
-        found.filter(|found| is_it(found))
+        let found =
+            self.shard(hash).lock().iter_hash(hash).filter(|entry| entry.0 == hash).find_map(|entry| entry.1.upgrade());
+        found.filter(|found| is_wanted(found))
     }
 
     /// Two threads may both miss and both add: that costs a duplicate, never a wrong answer.
-    pub(crate) fn add(&self, hash: u64, thing: T) -> Arc<T> {
-        let thing = Arc::new(thing);
-        self.shard(hash).lock().insert_unique(hash, (hash, Arc::downgrade(&thing)), |entry| entry.0);
-        thing
+    pub(crate) fn add(&self, hash: u64, value: T) -> Arc<T> {
+        let value = Arc::new(value);
+        self.shard(hash).lock().insert_unique(hash, (hash, Arc::downgrade(&value)), |entry| entry.0);
+        value
     }
 
-    pub(crate) fn forget(&self, hash: u64, thing: &T) {
+    pub(crate) fn forget(&self, hash: u64, value: &T) {
         let mut shard = self.shard(hash).lock();
-        if let Ok(entry) = shard.find_entry(hash, |entry| std::ptr::eq(entry.1.as_ptr(), thing)) {
+        if let Ok(entry) = shard.find_entry(hash, |entry| std::ptr::eq(entry.1.as_ptr(), value)) {
             entry.remove();
         }
         if shard.capacity() > 64.max(shard.len() * 8) {
@@ -51,7 +52,7 @@ impl<T> Interner<T> {
     }
 
     // The table itself uses the lowest and the highest bits.
-    fn shard(&self, hash: u64) -> &Shard<T> {
+    fn shard(&self, hash: u64) -> &InternerShard<T> {
         &self.shards[(hash >> 40) as usize % SHARDS]
     }
 }

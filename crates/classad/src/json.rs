@@ -2,8 +2,8 @@
 
 use serde_json::Value as Json;
 
-use crate::expr::{Expr, Field, Node};
-use crate::value::{Contents, ListValue, Members, Value};
+use crate::expr::{Expr, ExprNode, RecordField};
+use crate::value::{ListMembers, ListValue, NestedAdContents, Value};
 use crate::{Attribute, Binding, EvalScope};
 
 impl Value<'_> {
@@ -15,13 +15,13 @@ impl Value<'_> {
             Self::Int(value) => (*value).into(),
             Self::Real(value) if value.is_finite() => (*value).into(),
             Self::Str(text) => (**text).into(),
-            Self::List(ListValue(Members::Built(members))) => members.iter().map(Self::to_json).collect(),
-            Self::List(ListValue(Members::Written(members, _))) => members.iter().map(Expr::to_json).collect(),
+            Self::List(ListValue(ListMembers::Built(members))) => members.iter().map(Self::to_json).collect(),
+            Self::List(ListValue(ListMembers::Written(members, _))) => members.iter().map(Expr::to_json).collect(),
             Self::Record(record) => match record.contents() {
-                Contents::Fields(fields) => object(fields),
-                Contents::Ad(ad) => whole(ad),
+                NestedAdContents::Fields(fields) => fields_to_json(fields),
+                NestedAdContents::Ad(ad) => ad_to_json(ad),
             },
-            _ => quoted(self),
+            _ => expr_string(self),
         }
     }
 }
@@ -29,7 +29,7 @@ impl Value<'_> {
 impl Attribute<'_> {
     /// As [`Value::to_json`], with nothing evaluated.
     pub fn to_json(&self) -> Json {
-        bound(self.binding())
+        binding_to_json(self.binding())
     }
 }
 
@@ -37,28 +37,28 @@ impl Expr {
     /// As [`Value::to_json`], with nothing evaluated.
     pub(crate) fn to_json(&self) -> Json {
         match &self.0 {
-            Node::List(members) => members.iter().map(Self::to_json).collect(),
-            Node::Record(fields) => object(fields),
-            _ => self.as_literal().map_or_else(|| quoted(self), |value| value.to_json()),
+            ExprNode::List(members) => members.iter().map(Self::to_json).collect(),
+            ExprNode::Record(fields) => fields_to_json(fields),
+            _ => self.as_literal().map_or_else(|| expr_string(self), |value| value.to_json()),
         }
     }
 }
 
-fn object(fields: &[Field]) -> Json {
+fn fields_to_json(fields: &[RecordField]) -> Json {
     fields.iter().map(|(name, expr)| (name.as_str(), expr.to_json())).collect()
 }
 
-fn whole(ad: &dyn EvalScope) -> Json {
-    ad.names().iter().filter_map(|name| Some((name.as_str(), bound(ad.lookup(name)?)))).collect()
+fn ad_to_json(ad: &dyn EvalScope) -> Json {
+    ad.names().iter().filter_map(|name| Some((name.as_str(), binding_to_json(ad.lookup(name)?)))).collect()
 }
 
-fn bound(binding: Binding) -> Json {
+fn binding_to_json(binding: Binding) -> Json {
     match binding {
         Binding::Value(value) => value.to_json(),
         Binding::Expr(expr) => expr.to_json(),
     }
 }
 
-fn quoted(source: &dyn std::fmt::Display) -> Json {
+fn expr_string(source: &dyn std::fmt::Display) -> Json {
     format!("/Expr({source})/").into()
 }

@@ -8,24 +8,24 @@ use crate::intern::{self, Interner};
 
 /// An attribute name. It keeps its spelling, and compares and hashes without regard to case.
 #[derive(Clone)]
-pub struct Name(Arc<Spelling>);
+pub struct Name(Arc<InternedName>);
 
 const EQUALS: &str = " = ";
 
-struct Spelling {
+struct InternedName {
     /// The name and `EQUALS`, as a line of an ad starts.
-    start: Box<str>,
+    line_start: Box<str>,
     folded_hash: u64,
 }
 
-static NAMES: Interner<Spelling> = Interner::new();
+static NAMES: Interner<InternedName> = Interner::new();
 
 impl Name {
     pub fn new(text: &str) -> Self {
         let hash = intern::hash(text.as_bytes());
         let known = NAMES.find(hash, |known| known.text() == text);
         Self(known.unwrap_or_else(|| {
-            NAMES.add(hash, Spelling { start: [text, EQUALS].concat().into(), folded_hash: folded_hash(text) })
+            NAMES.add(hash, InternedName { line_start: [text, EQUALS].concat().into(), folded_hash: folded_hash(text) })
         }))
     }
 
@@ -36,13 +36,13 @@ impl Name {
     /// The name and ` = `, as a line of an ad starts.
     #[inline(always)]
     pub fn line_start(&self) -> &str {
-        &self.0.start
+        &self.0.line_start
     }
 
     /// What follows this name in a line that is spelt and spaced as stock does.
     #[inline(always)]
-    pub(crate) fn value_in<'a>(&self, line: &'a [u8]) -> Option<&'a [u8]> {
-        line.strip_prefix(self.0.start.as_bytes())
+    pub(crate) fn value_in_line<'a>(&self, line: &'a [u8]) -> Option<&'a [u8]> {
+        line.strip_prefix(self.0.line_start.as_bytes())
     }
 
     /// Whether this is `text`, in any case.
@@ -67,14 +67,14 @@ pub(crate) fn folded_hash(text: &str) -> u64 {
     }
 }
 
-impl Spelling {
+impl InternedName {
     #[inline]
     fn text(&self) -> &str {
-        &self.start[..self.start.len() - EQUALS.len()]
+        &self.line_start[..self.line_start.len() - EQUALS.len()]
     }
 }
 
-impl Drop for Spelling {
+impl Drop for InternedName {
     fn drop(&mut self) {
         NAMES.forget(intern::hash(self.text().as_bytes()), self);
     }

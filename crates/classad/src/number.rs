@@ -5,9 +5,9 @@ use std::fmt;
 use crate::syntax::is_space;
 
 /// `%.15E`, with HTCondor's spelling of the values that are not finite.
-pub(crate) struct Scientific(pub(crate) f64);
+pub(crate) struct ScientificNotation(pub(crate) f64);
 
-impl fmt::Display for Scientific {
+impl fmt::Display for ScientificNotation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match split_exponent(self.0, 15) {
             Some((mantissa, exponent)) => write!(f, "{mantissa}E{exponent:+03}"),

@@ -7,14 +7,14 @@ use crate::time::AbsTime;
 use crate::value::Value;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Unary {
+pub(crate) enum UnaryOperator {
     Plus,
     Minus,
     Not,
     Complement,
 }
 
-impl Unary {
+impl UnaryOperator {
     pub(crate) fn symbol(self) -> &'static str {
         match self {
             Self::Plus => "+",
@@ -41,7 +41,7 @@ impl Unary {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Binary {
+pub(crate) enum BinaryOperator {
     BitOr,
     BitXor,
     BitAnd,
@@ -63,7 +63,7 @@ pub(crate) enum Binary {
     Remainder,
 }
 
-impl Binary {
+impl BinaryOperator {
     pub(crate) fn symbol(self) -> &'static str {
         self.grammar().0
     }
@@ -113,8 +113,8 @@ impl Binary {
             (Self::GreaterOrEqual, ..) => compared(left, right, |order| order.is_some_and(Ordering::is_ge)),
             (Self::Add | Self::Subtract | Self::Multiply | Self::Divide | Self::Remainder, ..) => {
                 match numbers(left, right) {
-                    Some(Numbers::Ints(a, b)) => self.on_ints(a, b).map(Value::Int),
-                    Some(Numbers::Reals(a, b)) => self.on_reals(a, b).map(Value::Real),
+                    Some(NumericOperands::Ints(a, b)) => self.on_ints(a, b).map(Value::Int),
+                    Some(NumericOperands::Reals(a, b)) => self.on_reals(a, b).map(Value::Real),
                     None => self.on_times(left, right),
                 }
             }
@@ -194,22 +194,22 @@ fn compared(left: &Value<'_>, right: &Value<'_>, holds: impl Fn(Option<Ordering>
         (Value::AbsTime(a), Value::AbsTime(b)) => Some(a.seconds.cmp(&b.seconds)),
         (Value::RelTime(a), Value::RelTime(b)) => a.partial_cmp(b),
         _ => match numbers(left, right)? {
-            Numbers::Ints(a, b) => Some(a.cmp(&b)),
-            Numbers::Reals(a, b) => a.partial_cmp(&b),
+            NumericOperands::Ints(a, b) => Some(a.cmp(&b)),
+            NumericOperands::Reals(a, b) => a.partial_cmp(&b),
         },
     };
     Some(Value::Bool(holds(order)))
 }
 
-enum Numbers {
+enum NumericOperands {
     Ints(i64, i64),
     Reals(f64, f64),
 }
 
 /// Booleans count as integers, and one real makes both real.
-fn numbers(left: &Value<'_>, right: &Value<'_>) -> Option<Numbers> {
+fn numbers(left: &Value<'_>, right: &Value<'_>) -> Option<NumericOperands> {
     Some(match (left, right) {
-        (Value::Real(_), _) | (_, Value::Real(_)) => Numbers::Reals(left.as_real()?, right.as_real()?),
-        _ => Numbers::Ints(left.as_int()?, right.as_int()?),
+        (Value::Real(_), _) | (_, Value::Real(_)) => NumericOperands::Reals(left.as_real()?, right.as_real()?),
+        _ => NumericOperands::Ints(left.as_int()?, right.as_int()?),
     })
 }

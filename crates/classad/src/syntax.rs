@@ -8,10 +8,10 @@ mod printer;
 pub use error::SyntaxError;
 pub(crate) use lexer::{is_space, scalar};
 pub(crate) use parser::parse;
-pub(crate) use printer::Printer;
+pub(crate) use printer::ExprPrinter;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Dialect {
+pub(crate) enum SyntaxDialect {
     /// What daemons speak: a backslash escapes only a quote.
     Old,
     /// C's escapes. `eval()` reads it and `unparse()` writes it.

@@ -41,7 +41,7 @@ impl AbsTime {
                 None => {}
             }
         }
-        let wall = Civil::seconds(fields)?;
+        let wall = CivilTime::seconds(fields)?;
         // C's `mktime` has -1 for its failure, and so HTCondor cannot read that second.
         if rest.iter().any(u8::is_ascii_digit) || wall == -1 {
             return None;
@@ -60,8 +60,8 @@ impl AbsTime {
         self.seconds.saturating_add(self.offset.into())
     }
 
-    pub(crate) fn civil(self) -> Civil {
-        Civil::at(self.wall())
+    pub(crate) fn civil(self) -> CivilTime {
+        CivilTime::at(self.wall())
     }
 }
 
@@ -88,7 +88,7 @@ fn decimal(bytes: &[u8]) -> i64 {
 
 impl fmt::Display for AbsTime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Civil { year, in_cycle } = self.civil();
+        let CivilTime { year, in_cycle } = self.civil();
         let sign = if self.offset > 0 { '+' } else { '-' };
         let minutes = self.offset.unsigned_abs() / 60;
         write!(f, "{year}-{}{sign}{:02}:{:02}", in_cycle.strftime("%m-%dT%H:%M:%S"), minutes / 60, minutes % 60)
@@ -96,13 +96,13 @@ impl fmt::Display for AbsTime {
 }
 
 /// A date and a time of day, in any year that 64 bits of seconds reach.
-pub(crate) struct Civil {
+pub(crate) struct CivilTime {
     pub(crate) year: i64,
     /// The same in all but its year, which is a multiple of 400 away.
     pub(crate) in_cycle: DateTime,
 }
 
-impl Civil {
+impl CivilTime {
     pub(crate) fn at(seconds: i64) -> Self {
         let in_cycle = EPOCH.saturating_add(SignedDuration::from_secs(seconds.rem_euclid(CYCLE)));
         Self { year: i64::from(in_cycle.year()) + 400 * seconds.div_euclid(CYCLE), in_cycle }
@@ -131,7 +131,7 @@ impl Civil {
         i64::from(self.in_cycle.day_of_year()) - 1
     }
 
-    /// The inverse of [`Civil::at`]. A field that is out of range carries into the next, as in C.
+    /// The inverse of [`CivilTime::at`]. A field that is out of range carries into the next, as in C.
     pub(crate) fn seconds([year, month, day, hour, minute, second]: [i64; 6]) -> Option<i64> {
         let year = year + (month - 1).div_euclid(12);
         let month = (month - 1).rem_euclid(12) + 1;
@@ -170,9 +170,9 @@ pub(crate) fn parse_interval(text: &str) -> Option<f64> {
 }
 
 /// Seconds, shown as `[-][[[days+]hh:]mm:]ss[.fff]`.
-pub(crate) struct Interval(pub(crate) f64);
+pub(crate) struct IntervalText(pub(crate) f64);
 
-impl fmt::Display for Interval {
+impl fmt::Display for IntervalText {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let sign = if self.0 < 0.0 { "-" } else { "" };
         let whole = self.0.abs() as i64;

@@ -5,8 +5,8 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::eval::{EvalScope, Frame, Place, Role};
-use crate::expr::{Expr, Field, Node};
+use crate::eval::{EvalScope, LookupScope, MatchSide, RecordScope};
+use crate::expr::{Expr, ExprNode, RecordField};
 use crate::syntax;
 use crate::time::AbsTime;
 
@@ -73,12 +73,12 @@ impl<'a> Value<'a> {
     /// The members of a list that holds nothing but literal strings.
     pub fn strings(&self) -> Option<Vec<String>> {
         match self {
-            Self::List(ListValue(Members::Built(members))) => {
-                members.iter().map(|m| Some(m.as_str()?.to_owned())).collect()
+            Self::List(ListValue(ListMembers::Built(members))) => {
+                members.iter().map(|member| Some(member.as_str()?.to_owned())).collect()
             }
-            Self::List(ListValue(Members::Written(members, _))) => members
+            Self::List(ListValue(ListMembers::Written(members, _))) => members
                 .iter()
-                .map(|member| if let Node::Str(text) = &member.0 { Some(text.to_string()) } else { None })
+                .map(|member| if let ExprNode::Str(text) = &member.0 { Some(text.to_string()) } else { None })
                 .collect(),
             _ => None,
         }
@@ -123,57 +123,57 @@ impl From<String> for Value<'_> {
 /// Collects into a list.
 impl<'a> FromIterator<Value<'a>> for Value<'a> {
     fn from_iter<I: IntoIterator<Item = Self>>(members: I) -> Self {
-        Self::List(ListValue(Members::Built(members.into_iter().collect())))
+        Self::List(ListValue(ListMembers::Built(members.into_iter().collect())))
     }
 }
 
 /// Two lists are equal if they print alike.
 #[derive(Clone)]
-pub struct ListValue<'a>(pub(crate) Members<'a>);
+pub struct ListValue<'a>(pub(crate) ListMembers<'a>);
 
 #[derive(Clone)]
-pub(crate) enum Members<'a> {
+pub(crate) enum ListMembers<'a> {
     /// As they stand in the source, to be evaluated when they are asked for.
-    Written(Held<'a, Expr>, Place<'a>),
+    Written(TreeSlice<'a, Expr>, LookupScope<'a>),
     Built(Arc<[Value<'a>]>),
 }
 
 impl ListValue<'_> {
     pub(crate) fn len(&self) -> usize {
         match &self.0 {
-            Members::Written(members, _) => members.len(),
-            Members::Built(members) => members.len(),
+            ListMembers::Written(members, _) => members.len(),
+            ListMembers::Built(members) => members.len(),
         }
     }
 }
 
 /// A nested ad, or the whole of `MY` or `TARGET`. Two records are equal if they print alike.
 #[derive(Clone)]
-pub struct NestedAd<'a>(pub(crate) Origin<'a>);
+pub struct NestedAd<'a>(pub(crate) NestedAdOrigin<'a>);
 
 #[derive(Clone)]
-pub(crate) enum Origin<'a> {
-    Ad(&'a dyn EvalScope, Role),
-    Nested(Arc<Frame<'a>>),
+pub(crate) enum NestedAdOrigin<'a> {
+    Ad(&'a dyn EvalScope, MatchSide),
+    Nested(Arc<RecordScope<'a>>),
 }
 
-pub(crate) enum Contents<'r> {
+pub(crate) enum NestedAdContents<'r> {
     Ad(&'r dyn EvalScope),
-    Fields(&'r [Field]),
+    Fields(&'r [RecordField]),
 }
 
 impl<'a> NestedAd<'a> {
-    pub(crate) fn contents(&self) -> Contents<'_> {
+    pub(crate) fn contents(&self) -> NestedAdContents<'_> {
         match &self.0 {
-            Origin::Ad(ad, _) => Contents::Ad(*ad),
-            Origin::Nested(frame) => Contents::Fields(&frame.fields),
+            NestedAdOrigin::Ad(ad, _) => NestedAdContents::Ad(*ad),
+            NestedAdOrigin::Nested(nested) => NestedAdContents::Fields(&nested.fields),
         }
     }
 
-    pub(crate) fn place(&self) -> Place<'a> {
+    pub(crate) fn scope(&self) -> LookupScope<'a> {
         match &self.0 {
-            Origin::Ad(_, role) => Place::Ad(*role),
-            Origin::Nested(frame) => Place::Nested(frame.clone()),
+            NestedAdOrigin::Ad(_, side) => LookupScope::Ad(*side),
+            NestedAdOrigin::Nested(nested) => LookupScope::Nested(nested.clone()),
         }
     }
 }
@@ -204,18 +204,18 @@ impl PartialEq for NestedAd<'_> {
 
 /// Part of a tree: borrowed where it can be, since threads would contend for the count.
 #[derive(Clone)]
-pub(crate) enum Held<'a, T> {
+pub(crate) enum TreeSlice<'a, T> {
     Borrowed(&'a Arc<[T]>),
     Shared(Arc<[T]>),
 }
 
-impl<T> Held<'_, T> {
-    pub(crate) fn shared<'any>(&self) -> Held<'any, T> {
-        Held::Shared(Arc::clone(self))
+impl<T> TreeSlice<'_, T> {
+    pub(crate) fn shared<'any>(&self) -> TreeSlice<'any, T> {
+        TreeSlice::Shared(Arc::clone(self))
     }
 }
 
-impl<T> Deref for Held<'_, T> {
+impl<T> Deref for TreeSlice<'_, T> {
     type Target = Arc<[T]>;
 
     fn deref(&self) -> &Self::Target {

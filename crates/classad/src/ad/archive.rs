@@ -11,14 +11,14 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::cells::{Cell, Cells, Source};
+use super::interned_value::InternedValue;
 use super::lines::assemble;
-use super::shape::Shape;
-use super::shared::Shared;
-use super::{Ad, MAX_ATTRIBUTES, Secrets, Table, is_private};
+use super::name_list::NameList;
+use super::packed_values::{PackedValues, StoredValue, ValueToPack};
+use super::{Ad, BaseTable, MAX_ATTRIBUTES, Secrets, is_private};
 use crate::Name;
 
-const BUFFER: usize = 256 << 10;
+const BUFFER_BYTES: usize = 256 << 10;
 
 /// The low two bits of a value's code. The rest is a length, or for `KNOWN` a number.
 const REMOVED: u64 = 0;
@@ -33,20 +33,20 @@ pub struct ArchiveWriter<'a> {
     buffer: Vec<u8>,
     /// The texts of the row that is being written.
     texts: Vec<u8>,
-    bases: Numbers<'a, Table>,
-    shapes: Numbers<'a, Shape>,
-    values: Numbers<'a, Shared>,
+    bases: WrittenObjects<'a, BaseTable>,
+    name_lists: WrittenObjects<'a, NameList>,
+    interned: WrittenObjects<'a, InternedValue>,
 }
 
 /// What has been written, by address. The borrow keeps an address from passing to another thing.
-struct Numbers<'a, T>(HashMap<*const T, u64>, PhantomData<&'a T>);
+struct WrittenObjects<'a, T>(HashMap<*const T, u64>, PhantomData<&'a T>);
 
 /// It allocates only for what it has read, whatever the lengths claim. Its errors never quote the input.
 pub struct ArchiveReader<'a> {
     source: BufReader<&'a mut dyn Read>,
-    bases: Vec<Arc<Table>>,
-    shapes: Vec<Arc<Shape>>,
-    values: Vec<Arc<Shared>>,
+    bases: Vec<Arc<BaseTable>>,
+    name_lists: Vec<Arc<NameList>>,
+    interned: Vec<Arc<InternedValue>>,
     /// The row that was read last.
     codes: Vec<u64>,
     texts: Vec<u8>,
@@ -54,12 +54,12 @@ pub struct ArchiveReader<'a> {
 
 impl<'a> ArchiveWriter<'a> {
     pub fn new(sink: &'a mut dyn Write) -> Self {
-        let buffer = Vec::with_capacity(2 * BUFFER);
+        let buffer = Vec::with_capacity(2 * BUFFER_BYTES);
         let texts = Vec::new();
-        let bases = Numbers::new();
-        let shapes = Numbers::new();
-        let values = Numbers::new();
-        Self { sink, outcome: Ok(()), buffer, texts, bases, shapes, values }
+        let bases = WrittenObjects::new();
+        let name_lists = WrittenObjects::new();
+        let interned = WrittenObjects::new();
+        Self { sink, outcome: Ok(()), buffer, texts, bases, name_lists, interned }
     }
 
     #[inline]
@@ -82,7 +82,7 @@ impl<'a> ArchiveWriter<'a> {
 
     pub fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
         self.number(bytes.len() as u64).buffer.extend_from_slice(bytes);
-        self.drain(BUFFER)
+        self.flush_at(BUFFER_BYTES)
     }
 
     pub fn text(&mut self, text: &str) -> &mut Self {
@@ -91,22 +91,22 @@ impl<'a> ArchiveWriter<'a> {
 
     pub fn ad(&mut self, ad: &'a Ad) -> &mut Self {
         let ad = &*ad.0;
-        let known = self.bases.meet(&ad.base);
+        let known = self.bases.number_or_register(&ad.base);
         self.number(known.map_or(0, |number| number + 1));
         if known.is_none() {
-            self.shape(&ad.base.shape).row(&ad.base.cells, ad.base.shape.names().len());
+            self.name_list(&ad.base.name_list).row(&ad.base.values, ad.base.name_list.names().len());
         }
-        self.number((ad.count() - ad.added.names().len()) as u64);
+        self.number((ad.own_count() - ad.added.names().len()) as u64);
         let mut next = 0;
-        for (word, marks) in ad.overridden.iter().enumerate() {
-            let mut bits = marks.bits;
+        for (word, override_bits) in ad.overridden.iter().enumerate() {
+            let mut bits = override_bits.bits;
             while bits != 0 {
                 let position = word as u64 * 32 + u64::from(bits.trailing_zeros());
                 self.number(position - next);
                 (bits, next) = (bits & (bits - 1), position + 1);
             }
         }
-        self.shape(&ad.added).row(&ad.cells, ad.count())
+        self.name_list(&ad.added).row(&ad.values, ad.own_count())
     }
 
     pub fn secrets(&mut self, secrets: &Secrets) -> &mut Self {
@@ -115,26 +115,26 @@ impl<'a> ArchiveWriter<'a> {
     }
 
     pub fn finish(mut self) -> io::Result<()> {
-        self.drain(0);
+        self.flush_at(0);
         self.outcome
     }
 
-    fn shape(&mut self, shape: &'a Arc<Shape>) -> &mut Self {
-        if let Some(number) = self.shapes.meet(shape) {
+    fn name_list(&mut self, name_list: &'a Arc<NameList>) -> &mut Self {
+        if let Some(number) = self.name_lists.number_or_register(name_list) {
             return self.number(number + 1);
         }
-        self.number(0).number(shape.names().len() as u64);
-        shape.names().iter().fold(self, |writer, name| writer.text(name.as_str()))
+        self.number(0).number(name_list.names().len() as u64);
+        name_list.names().iter().fold(self, |writer, name| writer.text(name.as_str()))
     }
 
-    fn row(&mut self, cells: &'a Cells, count: usize) -> &mut Self {
+    fn row(&mut self, values: &'a PackedValues, count: usize) -> &mut Self {
         for index in 0..count {
-            let (text, tag) = match cells.get(index) {
+            let (text, tag) = match values.get(index) {
                 None => ("", REMOVED),
-                Some(Cell::Inline(text)) => (text, PLAIN),
+                Some(StoredValue::Inline(text)) => (text, PLAIN),
                 // Not numbering what only one row holds keeps the table small.
-                Some(Cell::Shared(value)) if Arc::strong_count(value) == 1 => (value.text(), PLAIN),
-                Some(Cell::Shared(value)) => match self.values.meet(value) {
+                Some(StoredValue::Interned(value)) if Arc::strong_count(value) == 1 => (value.text(), PLAIN),
+                Some(StoredValue::Interned(value)) => match self.interned.number_or_register(value) {
                     None => (value.text(), FIRST),
                     Some(number) => {
                         self.number(number << 2 | KNOWN);
@@ -145,10 +145,10 @@ impl<'a> ArchiveWriter<'a> {
             self.number((text.len() as u64) << 2 | tag).texts.extend_from_slice(text.as_bytes());
         }
         self.buffer.append(&mut self.texts);
-        self.drain(BUFFER)
+        self.flush_at(BUFFER_BYTES)
     }
 
-    fn drain(&mut self, least: usize) -> &mut Self {
+    fn flush_at(&mut self, least: usize) -> &mut Self {
         if self.buffer.len() >= least {
             if self.outcome.is_ok() {
                 self.outcome = self.sink.write_all(&self.buffer);
@@ -159,22 +159,22 @@ impl<'a> ArchiveWriter<'a> {
     }
 }
 
-impl<'a, T> Numbers<'a, T> {
+impl<'a, T> WrittenObjects<'a, T> {
     fn new() -> Self {
         Self(HashMap::default(), PhantomData)
     }
 
     /// Its number, if it has been met before. Otherwise it takes the next.
-    fn meet(&mut self, thing: &'a Arc<T>) -> Option<u64> {
+    fn number_or_register(&mut self, object: &'a Arc<T>) -> Option<u64> {
         let next = self.0.len() as u64;
-        Some(*self.0.entry(Arc::as_ptr(thing)).or_insert(next)).filter(|number| *number != next)
+        Some(*self.0.entry(Arc::as_ptr(object)).or_insert(next)).filter(|number| *number != next)
     }
 }
 
 impl<'a> ArchiveReader<'a> {
     pub fn new(source: &'a mut dyn Read) -> Self {
-        let (bases, shapes, values, codes, texts) = Default::default();
-        Self { source: BufReader::with_capacity(BUFFER, source), bases, shapes, values, codes, texts }
+        let (bases, name_lists, interned, codes, texts) = Default::default();
+        Self { source: BufReader::with_capacity(BUFFER_BYTES, source), bases, name_lists, interned, codes, texts }
     }
 
     /// The error for input that holds `what`, which no writer makes.
@@ -223,14 +223,14 @@ impl<'a> ArchiveReader<'a> {
             0 => self.base()?,
             number => self.bases[number - 1].clone(),
         };
-        let size = base.shape.names().len();
+        let size = base.name_list.names().len();
         let mut positions = Vec::with_capacity(256);
         for _ in 0..self.at_most(size)? {
             positions.push(positions.last().map_or(0, |last| last + 1) + self.at_most(size)?);
         }
-        let added = self.shape()?;
+        let added = self.name_list()?;
         let names = added.names();
-        let is_in_base = |name: &Name| base.shape.find(name.folded_hash(), |other| other == name).is_some();
+        let is_in_base = |name: &Name| base.name_list.find(name.folded_hash(), |other| other == name).is_some();
         if positions.last().is_some_and(|last| *last >= size) || names.iter().any(is_in_base) {
             return Err(Self::damaged("an ad that does not fit its base"));
         }
@@ -253,31 +253,32 @@ impl<'a> ArchiveReader<'a> {
         if self.source.fill_buf()?.is_empty() { Ok(()) } else { Err(Self::damaged("bytes after its end")) }
     }
 
-    fn base(&mut self) -> io::Result<Arc<Table>> {
-        let shape = self.shape()?;
-        let cells = Cells::pack(self.row(shape.names().len())?.into_iter()).map_err(|_| bad_value())?;
-        let base = Arc::new(Table { shape, cells });
+    fn base(&mut self) -> io::Result<Arc<BaseTable>> {
+        let name_list = self.name_list()?;
+        let values = PackedValues::pack(self.row(name_list.names().len())?.into_iter()).map_err(|_| bad_value())?;
+        let base = Arc::new(BaseTable { name_list, values });
         self.bases.push(base.clone());
         Ok(base)
     }
 
-    fn shape(&mut self) -> io::Result<Arc<Shape>> {
-        if let Some(number) = self.at_most(self.shapes.len())?.checked_sub(1) {
-            return Ok(self.shapes[number].clone());
+    fn name_list(&mut self) -> io::Result<Arc<NameList>> {
+        if let Some(number) = self.at_most(self.name_lists.len())?.checked_sub(1) {
+            return Ok(self.name_lists[number].clone());
         }
         let mut names = Vec::new();
         for _ in 0..self.at_most(MAX_ATTRIBUTES)? {
             names.push(self.text()?.to_owned());
         }
-        let shape = Shape::of(names.iter().map(String::as_str)).filter(|_| !names.iter().any(|name| is_private(name)));
-        let shape = shape.ok_or_else(|| Self::damaged("an ad with a repeated or private name"))?;
-        self.shapes.push(shape.clone());
-        Ok(shape)
+        let name_list =
+            NameList::of(names.iter().map(String::as_str)).filter(|_| !names.iter().any(|name| is_private(name)));
+        let name_list = name_list.ok_or_else(|| Self::damaged("an ad with a repeated or private name"))?;
+        self.name_lists.push(name_list.clone());
+        Ok(name_list)
     }
 
-    fn row(&mut self, count: usize) -> io::Result<Vec<Source<'_>>> {
+    fn row(&mut self, count: usize) -> io::Result<Vec<ValueToPack<'_>>> {
         let mut length = 0_u64;
-        let mut next = self.values.len();
+        let mut next = self.interned.len();
         self.codes.clear();
         for _ in 0..count {
             let code = self.number()?;
@@ -293,14 +294,15 @@ impl<'a> ArchiveReader<'a> {
         });
         let text = |range| texts.get(range).ok_or_else(bad_value);
         for (_, range) in pieces.clone().filter(|(code, _)| code & 3 == FIRST) {
-            self.values.push(Shared::of(text(range)?).map_err(|_| bad_value())?);
+            self.interned.push(InternedValue::of(text(range)?).map_err(|_| bad_value())?);
         }
-        let shared = |number: usize| self.values.get(number).map(|value| Source::Cell(Cell::Shared(value)));
+        let shared =
+            |number: usize| self.interned.get(number).map(|value| ValueToPack::Stored(StoredValue::Interned(value)));
         let mut sources = Vec::with_capacity(count);
         for (code, range) in pieces {
             sources.push(match code & 3 {
-                REMOVED => Source::Removed,
-                PLAIN => Source::Text(text(range)?),
+                REMOVED => ValueToPack::Removed,
+                PLAIN => ValueToPack::Text(text(range)?),
                 FIRST => shared(next).inspect(|_| next += 1).ok_or_else(bad_value)?,
                 _ => shared((code >> 2) as usize).ok_or_else(bad_value)?,
             });

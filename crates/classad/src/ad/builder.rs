@@ -4,9 +4,9 @@ use std::fmt::{Display, Write};
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::cells::{Cell, Source};
-use super::lines::{assemble, assemble_as, keep_last, standalone};
-use super::{Ad, AdError, Attribute, MAX_ATTRIBUTES, Patched, is_private};
+use super::lines::{assemble, assemble_with_names, keep_last, standalone};
+use super::packed_values::{StoredValue, ValueToPack};
+use super::{Ad, AdError, AdStorage, Attribute, MAX_ATTRIBUTES, is_private};
 use crate::{Expr, Value};
 
 /// Changes apply in order. Private names are left out: see [`Secrets`](super::Secrets).
@@ -19,7 +19,7 @@ pub struct AdBuilder {
 }
 
 impl AdBuilder {
-    pub(super) fn over(original: Ad) -> Self {
+    pub(super) fn editing(original: Ad) -> Self {
         Self { original: Some(original), text: String::with_capacity(256), changes: Vec::with_capacity(8) }
     }
 
@@ -54,17 +54,18 @@ impl AdBuilder {
     /// New attributes past [`MAX_ATTRIBUTES`] are left out.
     pub fn build(&self) -> Ad {
         let piece = |range: &Range<usize>| &self.text[range.clone()];
-        let source = |value: &Option<_>| value.as_ref().map_or(Source::Removed, |value| Source::Text(piece(value)));
+        let source =
+            |value: &Option<_>| value.as_ref().map_or(ValueToPack::Removed, |value| ValueToPack::Text(piece(value)));
         let mut changes: Vec<_> = self.changes.iter().map(|(name, value)| (piece(name), source(value))).collect();
         loop {
-            let made = match &self.original {
-                Some(original) if let Some(ad) = fill_gaps(original, &changes) => Ok(ad),
+            let built = match &self.original {
+                Some(original) if let Some(ad) = fill_reserved(original, &changes) => Ok(ad),
                 Some(original) => apply(original, &changes),
-                None => standalone(present(changes.clone())),
+                None => standalone(without_removed(changes.clone())),
             };
-            match made {
+            match built {
                 Ok(ad) => return ad,
-                Err(_) => changes.iter_mut().for_each(|change| defuse(&mut change.1)),
+                Err(_) => changes.iter_mut().for_each(|change| replace_invalid_with_error(&mut change.1)),
             }
         }
     }
@@ -81,68 +82,75 @@ impl AdBuilder {
     }
 }
 
-fn defuse(source: &mut Source) {
-    if matches!(source, Source::Text(text) if super::shared::check(text).is_err()) {
-        *source = Source::Cell(Cell::Inline("error"));
+fn replace_invalid_with_error(source: &mut ValueToPack) {
+    if matches!(source, ValueToPack::Text(text) if super::interned_value::check_syntax(text).is_err()) {
+        *source = ValueToPack::Stored(StoredValue::Inline("error"));
     }
 }
 
 /// The quick way, for when each change sets a name that the ad has kept a place for, as a collector's stamps do.
-fn fill_gaps(original: &Ad, changes: &[(&str, Source)]) -> Option<Ad> {
-    let Patched { base, overridden, added, cells } = &*original.0;
-    let gap = |&(name, source)| Some((added.position(name).filter(|at| cells.get(at.0).is_none())?.0, source));
-    let cells = cells.filled(original.0.count(), &changes.iter().map(gap).collect::<Option<Vec<_>>>()?)?;
-    Some(Ad(Arc::new(Patched { base: base.clone(), overridden: overridden.clone(), added: added.clone(), cells })))
+fn fill_reserved(original: &Ad, changes: &[(&str, ValueToPack)]) -> Option<Ad> {
+    let AdStorage { base, overridden, added, values } = &*original.0;
+    let gap = |&(name, source)| Some((added.position(name).filter(|at| values.get(at.0).is_none())?.0, source));
+    let values = values.with_filled(original.0.own_count(), &changes.iter().map(gap).collect::<Option<Vec<_>>>()?)?;
+    Some(Ad(Arc::new(AdStorage { base: base.clone(), overridden: overridden.clone(), added: added.clone(), values })))
 }
 
-fn apply(original: &Ad, changes: &[(&str, Source)]) -> Result<Ad, AdError> {
+fn apply(original: &Ad, changes: &[(&str, ValueToPack)]) -> Result<Ad, AdError> {
     let old = &*original.0;
-    let kept = |index| old.cells.get(index).map_or(Source::Removed, Source::Cell);
+    let kept = |index| old.values.get(index).map_or(ValueToPack::Removed, ValueToPack::Stored);
     let mut additions = Vec::with_capacity(old.added.names().len() + changes.len());
     additions.extend(old.added.names().iter().enumerate().map(|(index, name)| (name.as_str(), kept(index))));
     let mut overrides = Vec::with_capacity(128);
-    for (word, marks) in old.overridden.iter().enumerate() {
-        let mut bits = marks.bits;
-        let mut index = marks.first as usize;
+    for (word, override_bits) in old.overridden.iter().enumerate() {
+        let mut bits = override_bits.bits;
+        let mut index = override_bits.first as usize;
         while bits != 0 {
             overrides.push((word * 32 + bits.trailing_zeros() as usize, kept(index)));
             (bits, index) = (bits & (bits - 1), index + 1);
         }
     }
-    let already = overrides.len();
+    let inherited = overrides.len();
     for &(name, source) in changes {
         if let Some((index, _)) = old.added.position(name) {
             additions[index].1 = source;
-        } else if let Some((position, _)) = old.base.shape.position(name) {
+        } else if let Some((position, _)) = old.base.name_list.position(name) {
             overrides.push((position, source));
-        } else if !matches!(source, Source::Removed) || may_have(&additions[old.added.names().len()..], name) {
+        } else if !matches!(source, ValueToPack::Removed) || may_have(&additions[old.added.names().len()..], name) {
             additions.push((name, source));
         }
     }
-    if overrides.len() > already {
+    if overrides.len() > inherited {
         // The sort is stable, so reversing first puts the latest change of each position in front.
         overrides.reverse();
         overrides.sort_by_key(|change| change.0);
         overrides.dedup_by_key(|change| change.0);
     }
-    if additions.len() == old.added.names().len() && !additions.iter().any(|(_, it)| matches!(it, Source::Removed)) {
-        return assemble_as(old.base.clone(), &overrides, old.added.clone(), additions.iter().map(|added| added.1));
+    if additions.len() == old.added.names().len() && !additions.iter().any(|(_, it)| matches!(it, ValueToPack::Removed))
+    {
+        return assemble_with_names(
+            old.base.clone(),
+            &overrides,
+            old.added.clone(),
+            additions.iter().map(|added| added.1),
+        );
     }
-    let mut additions = present(additions);
-    additions.truncate(MAX_ATTRIBUTES - old.base.shape.names().len());
+    let mut additions = without_removed(additions);
+    additions.truncate(MAX_ATTRIBUTES - old.base.name_list.names().len());
     assemble(old.base.clone(), &overrides, additions).inspect(|ad| ad.0.added.keep())
 }
 
 /// Many are not searched. A removal that is kept needlessly only costs a pass over them all.
-fn may_have(attributes: &[(&str, Source)], name: &str) -> bool {
+fn may_have(attributes: &[(&str, ValueToPack)], name: &str) -> bool {
     attributes.len() > 32 || attributes.iter().any(|(other, _)| other.eq_ignore_ascii_case(name))
 }
 
 /// What is left once removals have taken effect.
-fn present<'a>(mut attributes: Vec<(&'a str, Source<'a>)>) -> Vec<(&'a str, Source<'a>)> {
-    if attributes.len() > MAX_ATTRIBUTES || attributes.iter().any(|(_, source)| matches!(source, Source::Removed)) {
+fn without_removed<'a>(mut attributes: Vec<(&'a str, ValueToPack<'a>)>) -> Vec<(&'a str, ValueToPack<'a>)> {
+    if attributes.len() > MAX_ATTRIBUTES || attributes.iter().any(|(_, source)| matches!(source, ValueToPack::Removed))
+    {
         keep_last(&mut attributes);
-        attributes.retain(|(_, source)| !matches!(source, Source::Removed));
+        attributes.retain(|(_, source)| !matches!(source, ValueToPack::Removed));
         attributes.truncate(MAX_ATTRIBUTES);
     }
     attributes

@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::cells::{Cells, Source};
-use super::shape::Shape;
-use super::{Ad, Marks, Patched, Secrets, Table, is_private};
+use super::name_list::NameList;
+use super::packed_values::{PackedValues, ValueToPack};
+use super::{Ad, AdStorage, BaseTable, OverrideBits, Secrets, is_private};
 use crate::text_from_bytes;
 
 /// The most attributes in one ad. A large slot ad has 2,000.
@@ -35,9 +35,9 @@ impl Ad {
         for relative in relatives {
             let base = Arc::as_ptr(&relative.0.base);
             if tried.replace(base) != Some(base)
-                && let Some(made) = super::patch::over(relative, lines)?
+                && let Some(parsed) = super::diff::read_against(relative, lines)?
             {
-                return Ok(made);
+                return Ok(parsed);
             }
         }
         let lines: Vec<_> = lines.iter().map(|line| text_from_bytes(line.as_ref())).collect();
@@ -45,7 +45,7 @@ impl Ad {
         let mut private = Vec::new();
         for (number, line) in lines.iter().enumerate() {
             let (name, text) = split_line(line).ok_or(AdError::NotAnAttribute(number + 1))?;
-            if is_private(name) { private.push((name, text)) } else { public.push((name, Source::Text(text))) }
+            if is_private(name) { private.push((name, text)) } else { public.push((name, ValueToPack::Text(text))) }
         }
         Ok((standalone(public)?, Secrets::checked(private)?))
     }
@@ -66,50 +66,50 @@ pub fn split_line(line: &str) -> Option<(&str, &str)> {
 }
 
 /// An ad that is its own base.
-pub(super) fn standalone(mut attributes: Vec<(&str, Source)>) -> Result<Ad, AdError> {
-    let shape = shape_of(&mut attributes);
-    let cells = Cells::pack(attributes.iter().map(|attribute| attribute.1))
+pub(super) fn standalone(mut attributes: Vec<(&str, ValueToPack)>) -> Result<Ad, AdError> {
+    let name_list = name_list_of(&mut attributes);
+    let values = PackedValues::pack(attributes.iter().map(|attribute| attribute.1))
         .map_err(|(index, why)| AdError::BadValue { name: attributes[index].0.into(), why })?;
-    assemble(Arc::new(Table { shape, cells }), &[], Vec::new())
+    assemble(Arc::new(BaseTable { name_list, values }), &[], Vec::new())
 }
 
 /// `overrides` must be in the order of their positions.
 pub(super) fn assemble(
-    base: Arc<Table>,
-    overrides: &[(usize, Source)],
-    mut additions: Vec<(&str, Source)>,
+    base: Arc<BaseTable>,
+    overrides: &[(usize, ValueToPack)],
+    mut additions: Vec<(&str, ValueToPack)>,
 ) -> Result<Ad, AdError> {
-    let added = shape_of(&mut additions);
-    assemble_as(base, overrides, added, additions.iter().map(|added| added.1))
+    let added = name_list_of(&mut additions);
+    assemble_with_names(base, overrides, added, additions.iter().map(|added| added.1))
 }
 
 /// As [`assemble`], for additions whose shape is at hand. There must be a value for each of its names.
-pub(super) fn assemble_as<'a>(
-    base: Arc<Table>,
-    overrides: &[(usize, Source<'a>)],
-    added: Arc<Shape>,
-    additions: impl Iterator<Item = Source<'a>>,
+pub(super) fn assemble_with_names<'a>(
+    base: Arc<BaseTable>,
+    overrides: &[(usize, ValueToPack<'a>)],
+    added: Arc<NameList>,
+    additions: impl Iterator<Item = ValueToPack<'a>>,
 ) -> Result<Ad, AdError> {
     let count = added.names().len();
-    let mut overridden = vec![Marks::default(); overrides.last().map_or(0, |last| last.0 / 32 + 1)];
+    let mut overridden = vec![OverrideBits::default(); overrides.last().map_or(0, |last| last.0 / 32 + 1)];
     for (index, (position, _)) in overrides.iter().enumerate().rev() {
-        let marks = &mut overridden[position / 32];
-        marks.bits |= 1 << (position % 32);
-        marks.first = (count + index) as u32;
+        let override_bits = &mut overridden[position / 32];
+        override_bits.bits |= 1 << (position % 32);
+        override_bits.first = (count + index) as u32;
     }
     let sources = additions.chain(overrides.iter().map(|changed| changed.1));
-    let cells = Cells::pack(sources).map_err(|(index, why)| {
-        let overriding = || &base.shape.names()[overrides[index - count].0];
+    let values = PackedValues::pack(sources).map_err(|(index, why)| {
+        let overriding = || &base.name_list.names()[overrides[index - count].0];
         AdError::BadValue { name: added.names().get(index).unwrap_or_else(overriding).as_str().into(), why }
     })?;
-    Ok(Ad(Arc::new(Patched { base, overridden: overridden.into(), added, cells })))
+    Ok(Ad(Arc::new(AdStorage { base, overridden: overridden.into(), added, values })))
 }
 
 /// Drops all but the last of each name from `attributes`.
-fn shape_of(attributes: &mut Vec<(&str, Source)>) -> Arc<Shape> {
+fn name_list_of(attributes: &mut Vec<(&str, ValueToPack)>) -> Arc<NameList> {
     loop {
-        match Shape::of(attributes.iter().map(|attribute| attribute.0)) {
-            Some(shape) => return shape,
+        match NameList::of(attributes.iter().map(|attribute| attribute.0)) {
+            Some(name_list) => return name_list,
             None => keep_last(attributes),
         }
     }

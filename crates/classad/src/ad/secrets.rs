@@ -5,8 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::AdError;
+use super::interned_value::InternedValue;
 use super::lines::keep_last;
-use super::shared::Shared;
 use crate::{EvalContext, Expr, Name, Value};
 
 /// Whether HTCondor treats an attribute of this name as a secret.
@@ -19,25 +19,25 @@ pub fn is_private(name: &str) -> bool {
 
 /// The private attributes that came with an ad. They cannot be printed; each way out is called `expose`.
 #[derive(Clone, Default, PartialEq)]
-pub struct Secrets(Box<[(Name, Text)]>);
+pub struct Secrets(Box<[(Name, SecretText)]>);
 
 /// Most of a claim id is its daemon's address, which is no secret and is stored already.
 #[derive(Clone)]
-struct Text {
+struct SecretText {
     /// A string whose text, less the closing quote, comes first.
-    address: Option<Arc<Shared>>,
+    address: Option<Arc<InternedValue>>,
     rest: Arc<str>,
 }
 
 impl Secrets {
     /// One private attribute whose value is a string.
     pub fn of(name: &str, secret: &str) -> Self {
-        Self([(Name::new(name), Text::new(&Value::from(secret).to_string()))].into())
+        Self([(Name::new(name), SecretText::new(&Value::from(secret).to_string()))].into())
     }
 
     /// One private attribute whose value is a list of strings.
     pub fn list<'a>(name: &str, secrets: impl Iterator<Item = &'a str>) -> Self {
-        Self([(Name::new(name), Text::new(&Value::from_iter(secrets.map(Value::from)).to_string()))].into())
+        Self([(Name::new(name), SecretText::new(&Value::from_iter(secrets.map(Value::from)).to_string()))].into())
     }
 
     pub fn is_empty(&self) -> bool {
@@ -71,38 +71,39 @@ impl Secrets {
 
     /// Each name, with its expression's wire text.
     pub fn expose_all(&self) -> impl Iterator<Item = (&Name, Cow<'_, str>)> {
-        self.0.iter().map(|(name, text)| (name, text.whole()))
+        self.0.iter().map(|(name, text)| (name, text.full_text()))
     }
 
     fn text(&self, name: &str) -> Option<Cow<'_, str>> {
-        self.0.iter().find(|secret| secret.0.is(name)).map(|secret| secret.1.whole())
+        self.0.iter().find(|secret| secret.0.is(name)).map(|secret| secret.1.full_text())
     }
 
     pub(super) fn checked(mut lines: Vec<(&str, &str)>) -> Result<Self, AdError> {
         if lines.len() > 2 || matches!(lines[..], [(first, _), (second, _)] if first.eq_ignore_ascii_case(second)) {
             keep_last(&mut lines);
         }
-        let mut secrets: Vec<(Name, Text)> = Vec::with_capacity(lines.len());
+        let mut secrets: Vec<(Name, SecretText)> = Vec::with_capacity(lines.len());
         for &(name, text) in &lines {
-            super::shared::check(text).map_err(|why| AdError::BadValue { name: name.into(), why })?;
+            super::interned_value::check_syntax(text).map_err(|why| AdError::BadValue { name: name.into(), why })?;
             // A startd sends each claim id under two names.
-            let twin = secrets.iter().zip(&lines).take(4).find(|(_, line)| line.1 == text).map(|(it, _)| it.1.clone());
-            secrets.push((Name::new(name), twin.unwrap_or_else(|| Text::new(text))));
+            let same_value =
+                secrets.iter().zip(&lines).take(4).find(|(_, line)| line.1 == text).map(|(it, _)| it.1.clone());
+            secrets.push((Name::new(name), same_value.unwrap_or_else(|| SecretText::new(text))));
         }
         Ok(Self(secrets.into()))
     }
 }
 
-impl Text {
+impl SecretText {
     fn new(text: &str) -> Self {
         let split = text.starts_with("\"<").then(|| text.split_at(text.find('>').map_or(0, |end| end + 1)));
-        match split.and_then(|(address, rest)| Some((Shared::of(&[address, "\""].concat()).ok()?, rest))) {
+        match split.and_then(|(address, rest)| Some((InternedValue::of(&[address, "\""].concat()).ok()?, rest))) {
             Some((address, rest)) => Self { address: Some(address), rest: rest.into() },
             None => Self { address: None, rest: text.into() },
         }
     }
 
-    fn whole(&self) -> Cow<'_, str> {
+    fn full_text(&self) -> Cow<'_, str> {
         match self.address.as_ref().and_then(|address| address.text().strip_suffix('"')) {
             Some(address) => [address, &self.rest].concat().into(),
             None => Cow::Borrowed(&self.rest),
@@ -110,9 +111,9 @@ impl Text {
     }
 }
 
-impl PartialEq for Text {
+impl PartialEq for SecretText {
     fn eq(&self, other: &Self) -> bool {
-        self.whole() == other.whole()
+        self.full_text() == other.full_text()
     }
 }
 

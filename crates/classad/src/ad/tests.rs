@@ -7,26 +7,26 @@ use proptest::test_runner::RngSeed;
 use super::*;
 
 /// The plain twin of an ad: folded name to text.
-type Model = BTreeMap<String, String>;
+type ModelAd = BTreeMap<String, String>;
 
 fn read(lines: &[String], relatives: &[&Ad]) -> Ad {
     Ad::from_lines(lines, relatives).unwrap().0
 }
 
-fn model(lines: &[String]) -> Model {
+fn model(lines: &[String]) -> ModelAd {
     lines.iter().map(|line| split_line(line).unwrap()).map(|(name, text)| (name.to_lowercase(), text.into())).collect()
 }
 
-fn assert_holds(ad: &Ad, expected: &Model) {
+fn assert_holds(ad: &Ad, expected: &ModelAd) {
     // One for all cases, so that it meets both new shapes and known ones, and fills its memory.
     static PICKER: LazyLock<AttributePicker> =
         LazyLock::new(|| AttributePicker::new((0..400).map(|n| Name::new(&format!("a{n}"))).collect()));
     let picked = PICKER.pick(ad).into_iter().map(|a| (a.name().to_string(), a.text().to_string()));
     let named = |name: &str| name.strip_prefix('a').is_some_and(|n| n.parse().is_ok_and(|n: u32| n < 400));
-    assert_eq!(picked.collect::<Model>(), expected.clone().into_iter().filter(|(name, _)| named(name)).collect());
+    assert_eq!(picked.collect::<ModelAd>(), expected.clone().into_iter().filter(|(name, _)| named(name)).collect());
     let listed: Vec<_> = ad.iter().map(|a| (a.name().as_str().to_lowercase(), a.text().to_string())).collect();
     assert_eq!(listed.len(), expected.len());
-    assert_eq!(&listed.into_iter().collect::<Model>(), expected);
+    assert_eq!(&listed.into_iter().collect::<ModelAd>(), expected);
     for name in (0..120).map(|n| format!("a{n}")) {
         let wanted = expected.get(&name).map(String::as_str);
         assert_eq!(ad.attribute(&name).map(|a| a.text()), wanted);
@@ -98,7 +98,7 @@ proptest! {
             for (other, theirs) in [(&first, &first_expected), (&last, &last_expected)] {
                 let beyond = ad.beyond(other).into_iter().map(|a| (a.name().as_str().to_lowercase(), a.text().to_string()));
                 let differing = expected.clone().into_iter().filter(|(name, text)| theirs.get(name) != Some(text));
-                assert_eq!(beyond.collect::<Model>(), differing.collect());
+                assert_eq!(beyond.collect::<ModelAd>(), differing.collect());
             }
         }
     }
@@ -129,19 +129,19 @@ fn an_ad_that_has_drifted_gets_a_base_whose_names_are_shared_whatever_their_orde
     let drifted = edits.build();
     let rebased = edits.build().rebased();
     assert!(drifted.has_drifted() && !rebased.has_drifted());
-    assert!(Arc::ptr_eq(&rebased.0.base.shape, &first.rebased().0.base.shape));
+    assert!(Arc::ptr_eq(&rebased.0.base.name_list, &first.rebased().0.base.name_list));
 }
 
 #[test]
 fn shared_names_and_values_are_freed_with_their_last_user() {
     let ad = read(&["OnlyInThisTest = OnlyInThisTestToo + 1".into()], &[]);
-    let Some(Cell::Shared(value)) = ad.0.base.cells.get(0) else { panic!("an expression is shared") };
+    let Some(StoredValue::Interned(value)) = ad.0.base.values.get(0) else { panic!("an expression is shared") };
     let value = Arc::downgrade(value);
-    let shape = Arc::downgrade(&ad.0.base.shape);
-    let twin = read(&["OnlyInThisTest = OnlyInThisTestToo + 1".into()], &[]);
-    assert_eq!((value.strong_count(), shape.strong_count()), (2, 2));
-    drop((ad, twin));
-    assert_eq!((value.strong_count(), shape.strong_count()), (0, 0));
+    let name_list = Arc::downgrade(&ad.0.base.name_list);
+    let duplicate = read(&["OnlyInThisTest = OnlyInThisTestToo + 1".into()], &[]);
+    assert_eq!((value.strong_count(), name_list.strong_count()), (2, 2));
+    drop((ad, duplicate));
+    assert_eq!((value.strong_count(), name_list.strong_count()), (0, 0));
 }
 
 #[test]

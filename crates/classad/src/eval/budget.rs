@@ -6,12 +6,12 @@ use std::fmt;
 use crate::limits;
 
 /// Once any limit is reached it stays spent, and everything evaluates to `error` at once.
-pub(crate) struct Budget {
+pub(crate) struct EvalBudget {
     steps: Cell<usize>,
     depth: Cell<u32>,
 }
 
-impl Budget {
+impl EvalBudget {
     pub(super) fn new(steps: usize) -> Self {
         Self { steps: Cell::new(steps), depth: Cell::new(0) }
     }
@@ -40,7 +40,7 @@ impl Budget {
 
     /// Pays for what is written to it, and keeps none of it.
     pub(crate) fn meter(&self) -> impl fmt::Write {
-        Meter(self)
+        BudgetMeter(self)
     }
 
     pub(crate) fn exhaust(&self) {
@@ -48,34 +48,34 @@ impl Budget {
     }
 
     /// Takes a step, and `levels` of the stack until the result is dropped.
-    pub(crate) fn descend(&self, levels: u32) -> Option<Level<'_>> {
-        let above = self.depth.get();
-        if above + levels > limits::DEPTH {
+    pub(crate) fn descend(&self, levels: u32) -> Option<DepthGuard<'_>> {
+        let outer_depth = self.depth.get();
+        if outer_depth + levels > limits::DEPTH {
             self.exhaust();
         }
         self.spend(1).then(|| {
-            self.depth.set(above + levels);
-            Level { budget: self, above }
+            self.depth.set(outer_depth + levels);
+            DepthGuard { budget: self, outer_depth }
         })
     }
 }
 
-struct Meter<'b>(&'b Budget);
+struct BudgetMeter<'b>(&'b EvalBudget);
 
-impl fmt::Write for Meter<'_> {
+impl fmt::Write for BudgetMeter<'_> {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         // Rounded up, for most pieces are shorter than a step.
         self.0.spend(text.len().div_ceil(limits::BYTES_PER_STEP)).then_some(()).ok_or(fmt::Error)
     }
 }
 
-pub(crate) struct Level<'b> {
-    budget: &'b Budget,
-    above: u32,
+pub(crate) struct DepthGuard<'b> {
+    budget: &'b EvalBudget,
+    outer_depth: u32,
 }
 
-impl Drop for Level<'_> {
+impl Drop for DepthGuard<'_> {
     fn drop(&mut self) {
-        self.budget.depth.set(self.above);
+        self.budget.depth.set(self.outer_depth);
     }
 }

@@ -3,33 +3,33 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Binding, Evaluator, Frame, Place, Role};
-use crate::expr::{Expr, Keyword, Node, Scoped, Step};
+use super::{Binding, ExprEvaluator, LookupScope, MatchSide, RecordScope};
+use crate::expr::{ChainStep, Expr, ExprNode, ScopeKeyword, ScopedReference};
 use crate::name::Name;
-use crate::syntax::Printer;
+use crate::syntax::ExprPrinter;
 use crate::value::Value;
 
 /// An expression that names an attribute.
-pub(crate) enum Reference<'a> {
+pub(crate) enum AttributeReference<'a> {
     Unscoped(&'a Name),
     Absolute(&'a Name),
-    Scoped(&'a Scoped),
-    Selected { first: &'a Expr, steps: &'a [Step], name: &'a Name },
+    Scoped(&'a ScopedReference),
+    Selected { first: &'a Expr, steps: &'a [ChainStep], name: &'a Name },
 }
 
-impl<'a> Reference<'a> {
+impl<'a> AttributeReference<'a> {
     pub(crate) fn of(expr: &'a Expr) -> Option<Self> {
         match &expr.0 {
-            Node::Attribute(name, _) => Some(Self::Unscoped(name)),
-            Node::Absolute(name) => Some(Self::Absolute(name)),
-            Node::Scoped(scoped) => Some(Self::Scoped(scoped)),
-            Node::Chain(chain) => Self::selection(&chain.first, &chain.steps),
+            ExprNode::Attribute(name, _) => Some(Self::Unscoped(name)),
+            ExprNode::Absolute(name) => Some(Self::Absolute(name)),
+            ExprNode::Scoped(scoped) => Some(Self::Scoped(scoped)),
+            ExprNode::Chain(chain) => Self::selection(&chain.first, &chain.steps),
             _ => None,
         }
     }
 
-    pub(crate) fn selection(first: &'a Expr, steps: &'a [Step]) -> Option<Self> {
-        let (Step::Select(name), steps) = steps.split_last()? else { return None };
+    pub(crate) fn selection(first: &'a Expr, steps: &'a [ChainStep]) -> Option<Self> {
+        let (ChainStep::Select(name), steps) = steps.split_last()? else { return None };
         Some(Self::Selected { first, steps, name })
     }
 
@@ -40,7 +40,7 @@ impl<'a> Reference<'a> {
         }
     }
 
-    pub(crate) fn print(&self, printer: &mut Printer<'_>) -> fmt::Result {
+    pub(crate) fn print(&self, printer: &mut ExprPrinter<'_>) -> fmt::Result {
         match self {
             Self::Unscoped(name) => return printer.name(name),
             Self::Absolute(_) => {}
@@ -51,88 +51,90 @@ impl<'a> Reference<'a> {
     }
 }
 
-pub(crate) enum Resolution<'a> {
-    Found(Place<'a>, Definition<'a>),
+pub(crate) enum ReferenceResolution<'a> {
+    Found(LookupScope<'a>, AttributeDefinition<'a>),
     /// With the place where the search ended.
-    Missing(Place<'a>),
+    Missing(LookupScope<'a>),
     /// What stands before the dot is undefined.
     UndefinedScope,
     /// What stands before the dot has no attributes.
     BadScope,
 }
 
-pub(crate) enum Definition<'a> {
+pub(crate) enum AttributeDefinition<'a> {
     Bound(Binding<'a>),
-    Field(Arc<Frame<'a>>, usize),
+    Field(Arc<RecordScope<'a>>, usize),
 }
 
-impl Definition<'_> {
+impl AttributeDefinition<'_> {
     pub(crate) fn binding(&self) -> Binding<'_> {
         match self {
             Self::Bound(binding) => binding.clone(),
-            Self::Field(frame, index) => Binding::Expr(&frame.fields[*index].1),
+            Self::Field(nested, index) => Binding::Expr(&nested.fields[*index].1),
         }
     }
 }
 
-impl<'a> Evaluator<'_, 'a> {
+impl<'a> ExprEvaluator<'_, 'a> {
     /// With `fall_through`, an unscoped name is looked for in the other ad too.
-    pub(crate) fn resolve(&self, reference: &Reference<'a>, fall_through: bool) -> Resolution<'a> {
+    pub(crate) fn resolve(&self, reference: &AttributeReference<'a>, fall_through: bool) -> ReferenceResolution<'a> {
         let name = reference.name();
         let container = match reference {
-            Reference::Unscoped(_) => {
-                return match (self.resolve_from(self.here(), name), self.here().alternative()) {
-                    (Resolution::Missing(_), Some(other)) if fall_through && self.is_matching() => {
+            AttributeReference::Unscoped(_) => {
+                return match (self.resolve_from(self.current_scope(), name), self.current_scope().fallback_scope()) {
+                    (ReferenceResolution::Missing(_), Some(other)) if fall_through && self.is_matching() => {
                         self.resolve_from(&other, name)
                     }
                     (resolution, _) => resolution,
                 };
             }
-            Reference::Absolute(_) => return self.resolve_from(&self.outermost(), name),
-            Reference::Scoped(scoped) => self.unscoped(&scoped.scope, Keyword::of(&scoped.scope)),
-            Reference::Selected { first, steps, .. } => self.chain(first, steps),
+            AttributeReference::Absolute(_) => return self.resolve_from(&self.outermost(), name),
+            AttributeReference::Scoped(scoped) => self.unscoped(&scoped.scope, ScopeKeyword::of(&scoped.scope)),
+            AttributeReference::Selected { first, steps, .. } => self.chain(first, steps),
         };
         match container {
-            Value::Record(record) => self.resolve_from(&record.place(), name),
-            Value::List(_) if fall_through => {
-                Resolution::Found(self.here().clone(), Definition::Bound(Binding::Value(self.select(&container, name))))
-            }
-            Value::Undefined => Resolution::UndefinedScope,
-            _ => Resolution::BadScope,
+            Value::Record(record) => self.resolve_from(&record.scope(), name),
+            Value::List(_) if fall_through => ReferenceResolution::Found(
+                self.current_scope().clone(),
+                AttributeDefinition::Bound(Binding::Value(self.select(&container, name))),
+            ),
+            Value::Undefined => ReferenceResolution::UndefinedScope,
+            _ => ReferenceResolution::BadScope,
         }
     }
 
     /// In the innermost ad or record alone.
-    pub(crate) fn definition_here(&self, name: &Name) -> Option<Definition<'a>> {
-        match self.here() {
-            Place::Nowhere => None,
-            Place::Ad(role) => self.ad(*role)?.lookup(name).map(Definition::Bound),
-            Place::Nested(frame) => Some(Definition::Field(frame.clone(), frame.position(name)?)),
+    pub(crate) fn definition_here(&self, name: &Name) -> Option<AttributeDefinition<'a>> {
+        match self.current_scope() {
+            LookupScope::Nowhere => None,
+            LookupScope::Ad(side) => self.ad(*side)?.lookup(name).map(AttributeDefinition::Bound),
+            LookupScope::Nested(nested) => Some(AttributeDefinition::Field(nested.clone(), nested.position(name)?)),
         }
     }
 
-    pub(crate) fn eval_definition(&self, definition: &Definition<'a>) -> Value<'a> {
+    pub(crate) fn eval_definition(&self, definition: &AttributeDefinition<'a>) -> Value<'a> {
         match definition {
-            Definition::Bound(Binding::Value(value)) => self.paid(value.clone()),
-            Definition::Bound(Binding::Expr(expr)) => self.eval(expr),
-            Definition::Field(frame, index) => self.field(frame, *index),
+            AttributeDefinition::Bound(Binding::Value(value)) => self.charged(value.clone()),
+            AttributeDefinition::Bound(Binding::Expr(expr)) => self.eval(expr),
+            AttributeDefinition::Field(nested, index) => self.field(nested, *index),
         }
     }
 
-    fn resolve_from(&self, mut place: &Place<'a>, name: &Name) -> Resolution<'a> {
-        let keyword = Keyword::of(name);
+    fn resolve_from(&self, mut scope: &LookupScope<'a>, name: &Name) -> ReferenceResolution<'a> {
+        let keyword = ScopeKeyword::of(name);
         loop {
-            let meaning = || Some(Definition::Bound(Binding::Value(self.meaning(keyword?, place)?)));
-            match (self.at(place).definition_here(name).or_else(meaning), place) {
-                (Some(definition), _) => return Resolution::Found(place.clone(), definition),
-                (None, Place::Nested(frame)) if self.budget.spend(1) => place = &frame.parent,
-                (None, _) => return Resolution::Missing(self.outermost()),
+            let keyword_value =
+                || Some(AttributeDefinition::Bound(Binding::Value(self.keyword_value(keyword?, scope)?)));
+            match (self.in_scope(scope).definition_here(name).or_else(keyword_value), scope) {
+                (Some(definition), _) => return ReferenceResolution::Found(scope.clone(), definition),
+                (None, LookupScope::Nested(nested)) if self.budget.spend(1) => scope = &nested.parent,
+                (None, _) => return ReferenceResolution::Missing(self.outermost()),
             }
         }
     }
 
     /// Around two matched ads is the match, in which neither's attributes can be seen.
-    fn outermost(&self) -> Place<'a> {
-        if self.is_matching() { Place::Nowhere } else { Place::Ad(Role::My) }
+    fn outermost(&self) -> LookupScope<'a> {
+        if self.is_matching() { LookupScope::Nowhere } else { LookupScope::Ad(MatchSide::My) }
     }
 }

@@ -3,20 +3,20 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use super::{Binding, EvalScope, Evaluator};
-use crate::expr::{Expr, Field, Keyword, Scoped, field_order};
+use super::{Binding, EvalScope, ExprEvaluator};
+use crate::expr::{Expr, RecordField, ScopeKeyword, ScopedReference, field_order};
 use crate::limits;
 use crate::name::Name;
-use crate::value::{Held, ListValue, Members, NestedAd, Origin, Value};
+use crate::value::{ListMembers, ListValue, NestedAd, NestedAdOrigin, TreeSlice, Value};
 
 /// One of the context's two ads. Inside its target, `MY` means that target.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Role {
+pub(crate) enum MatchSide {
     My,
     Target,
 }
 
-impl Role {
+impl MatchSide {
     fn other(self) -> Self {
         match self {
             Self::My => Self::Target,
@@ -27,81 +27,81 @@ impl Role {
 
 /// Where the search for a name begins.
 #[derive(Clone)]
-pub(crate) enum Place<'a> {
+pub(crate) enum LookupScope<'a> {
     /// Around a record that a function made.
     Nowhere,
-    Ad(Role),
-    Nested(Arc<Frame<'a>>),
+    Ad(MatchSide),
+    Nested(Arc<RecordScope<'a>>),
 }
 
 /// A record, and what encloses it.
 #[derive(Clone)]
-pub(crate) struct Frame<'a> {
-    pub(crate) fields: Held<'a, Field>,
-    pub(super) parent: Place<'a>,
+pub(crate) struct RecordScope<'a> {
+    pub(crate) fields: TreeSlice<'a, RecordField>,
+    pub(super) parent: LookupScope<'a>,
     /// The ad that all of it is in.
-    role: Option<Role>,
+    side: Option<MatchSide>,
     depth: u32,
     falls_through: bool,
 }
 
-impl Place<'_> {
+impl LookupScope<'_> {
     /// The same place, from which unscoped names go on to the other ad if it is a record that stands directly in an ad.
     pub(crate) fn falling_through(self) -> Self {
         match self {
-            Self::Nested(mut frame) if matches!(frame.parent, Self::Ad(_)) => {
-                Arc::make_mut(&mut frame).falls_through = true;
-                Self::Nested(frame)
+            Self::Nested(mut nested) if matches!(nested.parent, Self::Ad(_)) => {
+                Arc::make_mut(&mut nested).falls_through = true;
+                Self::Nested(nested)
             }
             other => other,
         }
     }
 
     /// Where an unscoped name is looked for last. A name inside a record normally has no such place.
-    pub(super) fn alternative(&self) -> Option<Self> {
+    pub(super) fn fallback_scope(&self) -> Option<Self> {
         match self {
-            Self::Nested(frame) if !frame.falls_through => None,
-            _ => Some(Self::Ad(self.role()?.other())),
+            Self::Nested(nested) if !nested.falls_through => None,
+            _ => Some(Self::Ad(self.side()?.other())),
         }
     }
 
-    fn role(&self) -> Option<Role> {
+    fn side(&self) -> Option<MatchSide> {
         match self {
             Self::Nowhere => None,
-            Self::Ad(role) => Some(*role),
-            Self::Nested(frame) => frame.role,
+            Self::Ad(side) => Some(*side),
+            Self::Nested(nested) => nested.side,
         }
     }
 
     /// Ads share equal expressions, so an address alone does not tell them apart.
-    fn identity(&self) -> (Option<Role>, *const Field) {
-        (self.role(), if let Self::Nested(frame) = self { frame.fields.as_ptr() } else { std::ptr::null() })
+    fn identity(&self) -> (Option<MatchSide>, *const RecordField) {
+        (self.side(), if let Self::Nested(nested) = self { nested.fields.as_ptr() } else { std::ptr::null() })
     }
 
-    fn detached<'any>(&self) -> Place<'any> {
+    fn detached<'any>(&self) -> LookupScope<'any> {
         match self {
-            Self::Nowhere => Place::Nowhere,
-            Self::Ad(role) => Place::Ad(*role),
-            Self::Nested(frame) => Place::Nested(frame.detached()),
+            Self::Nowhere => LookupScope::Nowhere,
+            Self::Ad(side) => LookupScope::Ad(*side),
+            Self::Nested(nested) => LookupScope::Nested(nested.detached()),
         }
     }
 
     fn depth(&self) -> u32 {
-        if let Self::Nested(frame) = self { frame.depth } else { 0 }
+        if let Self::Nested(nested) = self { nested.depth } else { 0 }
     }
 }
 
-impl Frame<'_> {
+impl RecordScope<'_> {
     pub(super) fn position(&self, name: &Name) -> Option<usize> {
         self.fields.binary_search_by(|(field, _)| field_order(field, name)).ok()
     }
 
-    fn detached<'any>(&self) -> Arc<Frame<'any>> {
-        let Self { fields, parent, role, depth, .. } = self;
-        Arc::new(Frame {
+    fn detached<'any>(&self) -> Arc<RecordScope<'any>> {
+        let Self { fields, parent, side, depth, .. } = self;
+        Arc::new(RecordScope {
             fields: fields.shared(),
             parent: parent.detached(),
-            role: *role,
+            side: *side,
             depth: *depth,
             falls_through: false,
         })
@@ -109,57 +109,57 @@ impl Frame<'_> {
 }
 
 /// An attribute whose evaluation has begun and not ended.
-pub(super) struct Active<'s> {
-    holder: (Option<Role>, *const Field),
+pub(super) struct AttributeInProgress<'s> {
+    holder: (Option<MatchSide>, *const RecordField),
     name: &'s Name,
-    caller: Option<&'s Active<'s>>,
+    caller: Option<&'s AttributeInProgress<'s>>,
 }
 
-pub(super) type Moved = Cell<Option<&'static Place<'static>>>;
+pub(super) type ScopeOverride = Cell<Option<&'static LookupScope<'static>>>;
 
-impl<'a> Evaluator<'_, 'a> {
+impl<'a> ExprEvaluator<'_, 'a> {
     /// HTCondor stays where it last searched for a definition, until the attribute that it is evaluating ends. After
     /// `countMatches(TARGET.x, …)`, `MY` and `TARGET` have changed places.
-    pub(crate) fn move_scope(&self, to: &Place<'_>) {
+    pub(crate) fn move_scope(&self, to: &LookupScope<'_>) {
         let to = match to {
-            Place::Nowhere => &Place::Nowhere,
-            Place::Ad(Role::My) => &Place::Ad(Role::My),
-            Place::Ad(Role::Target) => &Place::Ad(Role::Target),
-            Place::Nested(_) => return,
+            LookupScope::Nowhere => &LookupScope::Nowhere,
+            LookupScope::Ad(MatchSide::My) => &LookupScope::Ad(MatchSide::My),
+            LookupScope::Ad(MatchSide::Target) => &LookupScope::Ad(MatchSide::Target),
+            LookupScope::Nested(_) => return,
         };
-        self.moved.inspect(|moved| moved.set(Some(to)));
+        self.scope_override.inspect(|scope_override| scope_override.set(Some(to)));
     }
 
     /// Where the search for a name begins.
-    pub(super) fn here(&self) -> &Place<'a> {
-        self.moved.and_then(Cell::get).unwrap_or(self.place)
+    pub(super) fn current_scope(&self) -> &LookupScope<'a> {
+        self.scope_override.and_then(Cell::get).unwrap_or(self.scope)
     }
 
-    pub(super) fn unscoped(&self, name: &Name, keyword: Option<Keyword>) -> Value<'a> {
-        self.search(self.here(), name, keyword)
-            .or_else(|| self.own(&self.here().alternative()?, name))
+    pub(super) fn unscoped(&self, name: &Name, keyword: Option<ScopeKeyword>) -> Value<'a> {
+        self.search(self.current_scope(), name, keyword)
+            .or_else(|| self.eval_own_attribute(&self.current_scope().fallback_scope()?, name))
             .unwrap_or(Value::Undefined)
     }
 
-    pub(super) fn scoped(&self, Scoped { scope, in_target, name, keyword }: &Scoped) -> Value<'a> {
-        let role = match self.here() {
-            Place::Ad(role) if *in_target => role.other(),
-            Place::Ad(role) => *role,
+    pub(super) fn scoped(&self, ScopedReference { scope, in_target, name, keyword }: &ScopedReference) -> Value<'a> {
+        let side = match self.current_scope() {
+            LookupScope::Ad(side) if *in_target => side.other(),
+            LookupScope::Ad(side) => *side,
             _ => {
-                let keyword = if *in_target { Keyword::Target } else { Keyword::My };
+                let keyword = if *in_target { ScopeKeyword::Target } else { ScopeKeyword::My };
                 return self.select(&self.unscoped(scope, Some(keyword)), name);
             }
         };
-        self.ad(role).and_then(|_| self.search(&Place::Ad(role), name, *keyword)).unwrap_or(Value::Undefined)
+        self.ad(side).and_then(|_| self.search(&LookupScope::Ad(side), name, *keyword)).unwrap_or(Value::Undefined)
     }
 
     /// While two ads are matched, the outermost scope is the match, which holds only `LEFT` and `RIGHT`.
     pub(super) fn absolute(&self, name: &Name) -> Value<'a> {
-        let keyword = Keyword::of(name);
-        let is_side = matches!(keyword, Some(Keyword::Left | Keyword::Right | Keyword::CurrentTime));
+        let keyword = ScopeKeyword::of(name);
+        let is_side = matches!(keyword, Some(ScopeKeyword::Left | ScopeKeyword::Right | ScopeKeyword::CurrentTime));
         match keyword {
-            _ if !self.is_matching() => self.search(&Place::Ad(Role::My), name, keyword),
-            Some(keyword) if is_side => self.meaning(keyword, &Place::Ad(Role::My)),
+            _ if !self.is_matching() => self.search(&LookupScope::Ad(MatchSide::My), name, keyword),
+            Some(keyword) if is_side => self.keyword_value(keyword, &LookupScope::Ad(MatchSide::My)),
             _ => None,
         }
         .unwrap_or(Value::Undefined)
@@ -170,7 +170,9 @@ impl<'a> Evaluator<'_, 'a> {
         let Some(_level) = self.budget.descend(2) else { return Value::Error };
         match container {
             Value::Undefined => Value::Undefined,
-            Value::Record(record) => self.search(&record.place(), name, Keyword::of(name)).unwrap_or(Value::Undefined),
+            Value::Record(record) => {
+                self.search(&record.scope(), name, ScopeKeyword::of(name)).unwrap_or(Value::Undefined)
+            }
             Value::List(list) => self.select_each(list, name),
             _ => Value::Error,
         }
@@ -181,98 +183,103 @@ impl<'a> Evaluator<'_, 'a> {
         self.list(self.members(list).map(|member| self.select(&member, name)))
     }
 
-    /// Looks outwards from `place`.
-    fn search(&self, mut place: &Place<'a>, name: &Name, keyword: Option<Keyword>) -> Option<Value<'a>> {
+    /// Looks outwards from `scope`.
+    fn search(&self, mut scope: &LookupScope<'a>, name: &Name, keyword: Option<ScopeKeyword>) -> Option<Value<'a>> {
         loop {
-            let found = self.own(place, name).or_else(|| self.meaning(keyword?, place));
-            match place {
-                Place::Nested(frame) if found.is_none() && self.budget.spend(1) => place = &frame.parent,
+            let found = self.eval_own_attribute(scope, name).or_else(|| self.keyword_value(keyword?, scope));
+            match scope {
+                LookupScope::Nested(nested) if found.is_none() && self.budget.spend(1) => scope = &nested.parent,
                 _ => return found,
             }
         }
     }
 
-    /// Evaluates an attribute that `place` itself has. One that needs its own value finds it undefined.
-    pub(super) fn own(&self, place: &Place<'a>, name: &Name) -> Option<Value<'a>> {
-        let value = match place {
-            Place::Nowhere => return None,
-            Place::Ad(role) => match self.ad(*role)?.lookup(name)? {
-                Binding::Value(value) => return Some(self.paid(value)),
-                Binding::Expr(expr) => self.enter(place, name, |inside| inside.eval(expr)),
+    /// Evaluates an attribute that `scope` itself has. One that needs its own value finds it undefined.
+    pub(super) fn eval_own_attribute(&self, scope: &LookupScope<'a>, name: &Name) -> Option<Value<'a>> {
+        let value = match scope {
+            LookupScope::Nowhere => return None,
+            LookupScope::Ad(side) => match self.ad(*side)?.lookup(name)? {
+                Binding::Value(value) => return Some(self.charged(value)),
+                Binding::Expr(expr) => self.enter(scope, name, |inside| inside.eval(expr)),
             },
-            Place::Nested(frame) => {
-                let index = frame.position(name)?;
-                self.enter(place, name, |inside| inside.field(frame, index))
+            LookupScope::Nested(nested) => {
+                let index = nested.position(name)?;
+                self.enter(scope, name, |inside| inside.field(nested, index))
             }
         };
         value.or(Some(Value::Undefined))
     }
 
-    pub(super) fn field(&self, frame: &Frame<'a>, index: usize) -> Value<'a> {
-        match &frame.fields {
-            Held::Borrowed(fields) => self.eval(&fields[index].1),
-            Held::Shared(fields) => self.eval_transient(&fields[index].1),
+    pub(super) fn field(&self, nested: &RecordScope<'a>, index: usize) -> Value<'a> {
+        match &nested.fields {
+            TreeSlice::Borrowed(fields) => self.eval(&fields[index].1),
+            TreeSlice::Shared(fields) => self.eval_transient(&fields[index].1),
         }
     }
 
-    /// Does `work` inside the attribute `name` of `place`, unless the evaluation is inside it already.
+    /// Does `work` inside the attribute `name` of `scope`, unless the evaluation is inside it already.
     pub(crate) fn enter<T>(
         &self,
-        place: &Place<'a>,
+        scope: &LookupScope<'a>,
         name: &Name,
-        work: impl FnOnce(&Evaluator<'_, 'a>) -> T,
+        work: impl FnOnce(&ExprEvaluator<'_, 'a>) -> T,
     ) -> Option<T> {
-        let holder = place.identity();
+        let holder = scope.identity();
         self.budget.spend(self.budget.depth() as usize / limits::CALLERS_PER_STEP);
-        let mut callers = std::iter::successors(self.active, |active| active.caller);
-        if callers.any(|active| active.holder == holder && active.name == name) {
+        let mut callers = std::iter::successors(self.in_progress, |in_progress| in_progress.caller);
+        if callers.any(|in_progress| in_progress.holder == holder && in_progress.name == name) {
             return None;
         }
-        let active = Active { holder, name, caller: self.active };
-        Some(work(&Evaluator { place, moved: Some(&Moved::default()), active: Some(&active), ..*self }))
+        let in_progress = AttributeInProgress { holder, name, caller: self.in_progress };
+        Some(work(&ExprEvaluator {
+            scope,
+            scope_override: Some(&ScopeOverride::default()),
+            in_progress: Some(&in_progress),
+            ..*self
+        }))
     }
 
-    pub(super) fn meaning(&self, keyword: Keyword, place: &Place<'a>) -> Option<Value<'a>> {
+    pub(super) fn keyword_value(&self, keyword: ScopeKeyword, scope: &LookupScope<'a>) -> Option<Value<'a>> {
         let matching = self.is_matching();
-        let meant = match (keyword, place) {
-            (Keyword::CurrentTime, _) => return Some(Value::Int(self.now())),
-            (Keyword::My | Keyword::This, _) => place,
-            (Keyword::Parent, Place::Nested(frame)) => &frame.parent,
-            (Keyword::Root, _) if matching => return Some(Value::Undefined),
-            (Keyword::Root, _) => &Place::Ad(Role::My),
-            (Keyword::Target | Keyword::Other, Place::Ad(role)) => &Place::Ad(role.other()),
-            (Keyword::Ad, Place::Ad(_)) if matching => place,
-            (Keyword::Left, Place::Ad(_)) if matching => &Place::Ad(Role::My),
-            (Keyword::Right, Place::Ad(_)) => &Place::Ad(Role::Target),
+        let meant = match (keyword, scope) {
+            (ScopeKeyword::CurrentTime, _) => return Some(Value::Int(self.now())),
+            (ScopeKeyword::My | ScopeKeyword::This, _) => scope,
+            (ScopeKeyword::Parent, LookupScope::Nested(nested)) => &nested.parent,
+            (ScopeKeyword::Root, _) if matching => return Some(Value::Undefined),
+            (ScopeKeyword::Root, _) => &LookupScope::Ad(MatchSide::My),
+            (ScopeKeyword::Target | ScopeKeyword::Other, LookupScope::Ad(side)) => &LookupScope::Ad(side.other()),
+            (ScopeKeyword::Ad, LookupScope::Ad(_)) if matching => scope,
+            (ScopeKeyword::Left, LookupScope::Ad(_)) if matching => &LookupScope::Ad(MatchSide::My),
+            (ScopeKeyword::Right, LookupScope::Ad(_)) => &LookupScope::Ad(MatchSide::Target),
             _ => return None,
         };
-        self.whole(meant)
+        self.scope_as_record(meant)
     }
 
-    fn whole(&self, place: &Place<'a>) -> Option<Value<'a>> {
-        Some(Value::Record(NestedAd(match place {
-            Place::Nowhere => return None,
-            Place::Ad(role) => Origin::Ad(self.ad(*role)?, *role),
-            Place::Nested(frame) => Origin::Nested(frame.clone()),
+    fn scope_as_record(&self, scope: &LookupScope<'a>) -> Option<Value<'a>> {
+        Some(Value::Record(NestedAd(match scope {
+            LookupScope::Nowhere => return None,
+            LookupScope::Ad(side) => NestedAdOrigin::Ad(self.ad(*side)?, *side),
+            LookupScope::Nested(nested) => NestedAdOrigin::Nested(nested.clone()),
         })))
     }
 
-    pub(super) fn ad(&self, role: Role) -> Option<&'a dyn EvalScope> {
-        match role {
-            Role::My => Some(self.context.my),
-            Role::Target => self.context.target,
+    pub(super) fn ad(&self, side: MatchSide) -> Option<&'a dyn EvalScope> {
+        match side {
+            MatchSide::My => Some(self.context.my),
+            MatchSide::Target => self.context.target,
         }
     }
 
-    pub(crate) fn record(&self, fields: Held<'a, Field>, parent: Place<'a>) -> Value<'a> {
+    pub(crate) fn record(&self, fields: TreeSlice<'a, RecordField>, parent: LookupScope<'a>) -> Value<'a> {
         let depth = parent.depth() + 1;
         if depth > limits::RECORD_DEPTH {
             self.budget.exhaust();
         }
         self.budget.spend(limits::STEPS_PER_MEMBER);
-        Value::Record(NestedAd(Origin::Nested(Arc::new(Frame {
+        Value::Record(NestedAd(NestedAdOrigin::Nested(Arc::new(RecordScope {
             fields,
-            role: parent.role(),
+            side: parent.side(),
             parent,
             depth,
             falls_through: false,
@@ -281,15 +288,15 @@ impl<'a> Evaluator<'_, 'a> {
 
     /// Evaluates an expression that will not live as long as its value must.
     pub(crate) fn eval_transient(&self, expr: &Expr) -> Value<'a> {
-        let brief: &Evaluator<'_, '_> = self;
-        self.detached(brief.eval(expr))
+        let short_lived: &ExprEvaluator<'_, '_> = self;
+        self.detached(short_lived.eval(expr))
     }
 
     fn detached(&self, value: Value<'_>) -> Value<'a> {
         let Some(_level) = self.budget.descend(4) else { return Value::Error };
-        let place = |place: &Place<'_>| {
-            self.budget.spend(place.depth() as usize * limits::STEPS_PER_MEMBER);
-            place.detached()
+        let scope = |scope: &LookupScope<'_>| {
+            self.budget.spend(scope.depth() as usize * limits::STEPS_PER_MEMBER);
+            scope.detached()
         };
         match value {
             Value::Undefined => Value::Undefined,
@@ -297,14 +304,14 @@ impl<'a> Evaluator<'_, 'a> {
             Value::Bool(value) => Value::Bool(value),
             Value::Int(value) => Value::Int(value),
             Value::Real(value) => Value::Real(value),
-            Value::Str(text) => self.paid(text.into_owned().into()),
+            Value::Str(text) => self.charged(text.into_owned().into()),
             Value::AbsTime(time) => Value::AbsTime(time),
             Value::RelTime(seconds) => Value::RelTime(seconds),
-            Value::Record(record) => self.whole(&place(&record.place())).unwrap_or(Value::Undefined),
-            Value::List(ListValue(Members::Written(members, at))) => {
-                Value::List(ListValue(Members::Written(members.shared(), place(&at))))
+            Value::Record(record) => self.scope_as_record(&scope(&record.scope())).unwrap_or(Value::Undefined),
+            Value::List(ListValue(ListMembers::Written(members, written_in))) => {
+                Value::List(ListValue(ListMembers::Written(members.shared(), scope(&written_in))))
             }
-            Value::List(ListValue(Members::Built(members))) => {
+            Value::List(ListValue(ListMembers::Built(members))) => {
                 self.list(members.iter().map(|member| self.detached(member.clone())))
             }
         }

@@ -3,16 +3,16 @@ use crate::{Binding, EvalContext, EvalScope, Expr, Name};
 pub(crate) const NOW: i64 = 1_750_000_000;
 
 /// An ad in its plainest form: lines of `name = expression`.
-pub(crate) struct Lines(Vec<(Name, Expr)>);
+pub(crate) struct TestAd(Vec<(Name, Expr)>);
 
-impl Lines {
+impl TestAd {
     pub(crate) fn new(text: &str) -> Self {
         let fields = text.lines().filter_map(|line| line.split_once('='));
         Self(fields.map(|(name, source)| (Name::new(name.trim()), Expr::parse(source).unwrap())).collect())
     }
 }
 
-impl EvalScope for Lines {
+impl EvalScope for TestAd {
     fn lookup(&self, name: &Name) -> Option<Binding<'_>> {
         self.0.iter().find(|field| field.0 == *name).map(|field| Binding::Expr(&field.1))
     }
@@ -76,8 +76,8 @@ fn operators_follow_c_and_never_trap() {
 
 #[test]
 fn names_are_found_as_the_daemons_find_them() {
-    let slot = Lines::new("Both = 7 \n Cpus = 8 \n Ping = TARGET.Pong \n Nest = [Both = 77; Up = Cpus; Far = Owner]");
-    let job = Lines::new("Both = 19 \n Owner = \"ana\" \n Sees = Both * 100 + TARGET.Both \n Pong = Ping ?: 5");
+    let slot = TestAd::new("Both = 7 \n Cpus = 8 \n Ping = TARGET.Pong \n Nest = [Both = 77; Up = Cpus; Far = Owner]");
+    let job = TestAd::new("Both = 19 \n Owner = \"ana\" \n Sees = Both * 100 + TARGET.Both \n Pong = Ping ?: 5");
     let context = EvalContext::new(NOW).my(&slot).target(&job);
     check_in(
         &context,

@@ -1,6 +1,6 @@
 use proptest::prelude::*;
 
-use crate::eval::tests::{Lines, NOW};
+use crate::eval::tests::{NOW, TestAd};
 use crate::syntax::tests::{seeded, source};
 use crate::{EvalContext, Expr};
 
@@ -59,8 +59,8 @@ proptest! {
 
     #[test]
     fn an_expression_holds_when_all_of_its_conjuncts_do(source in source()) {
-        let my = Lines::new("a = 1");
-        let target = Lines::new("a = 0 \n b = 2");
+        let my = TestAd::new("a = 1");
+        let target = TestAd::new("a = 0 \n b = 2");
         let expr = parse(&source);
         let context = EvalContext::new(NOW).my(&my).target(&target);
         let all = expr.conjuncts().iter().all(|conjunct| conjunct.eval(&context).is_true());

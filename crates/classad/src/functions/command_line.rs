@@ -2,26 +2,26 @@
 
 use std::collections::BTreeMap;
 
-use super::{Args, Fault, Outcome, list, string};
+use super::{CallArgs, CallResult, ExceptionalValue, list, string};
 use crate::limits;
 use crate::value::Value;
 
 const BLANKS: [char; 4] = [' ', '\t', '\n', '\r'];
 
-pub(super) fn args_to_list<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn args_to_list<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let quoting = has_quoting(args)?;
     let line = string(args.value(0))?;
     Ok(args.evaluator.list(words(args, &line, quoting)?.into_iter().map(Value::from)))
 }
 
-pub(super) fn list_to_args<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn list_to_args<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let quoting = has_quoting(args)?;
-    let words = list(args.value(0)).or(Err(Fault::Error))?;
+    let words = list(args.value(0)).or(Err(ExceptionalValue::Error))?;
     let mut line = String::new();
     for word in args.evaluator.members(&words) {
         match string(word)? {
             word if quoting => push_quoted(&mut line, &word),
-            word if word.contains(BLANKS) => return Err(Fault::Error),
+            word if word.contains(BLANKS) => return Err(ExceptionalValue::Error),
             word => line.extend([if line.is_empty() { "" } else { " " }, &word]),
         }
     }
@@ -29,11 +29,11 @@ pub(super) fn list_to_args<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
 }
 
 /// `envV1ToV2`. The text may start with its own delimiter, in place of `;`.
-pub(super) fn upgrade_environment<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn upgrade_environment<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let value = args.value(0);
-    let text = value.as_str().ok_or(Fault::of(&value))?;
+    let text = value.as_str().ok_or(ExceptionalValue::of(&value))?;
     let delimiter = text.chars().next().filter(|first| "!#$%&*+,-/:;<>?@^`|~\x1F".contains(*first)).unwrap_or(';');
-    let mut environment = Environment::default();
+    let mut environment = EnvironmentEntries::default();
     let entries = text.split([delimiter, '\n']).map(|entry| entry.trim_start_matches(BLANKS));
     for entry in entries.filter(|entry| !entry.is_empty()) {
         environment.set(args, entry)?;
@@ -41,8 +41,8 @@ pub(super) fn upgrade_environment<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> 
     Ok(environment.line().into())
 }
 
-pub(super) fn merge_environment<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
-    let mut environment = Environment::default();
+pub(super) fn merge_environment<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
+    let mut environment = EnvironmentEntries::default();
     for value in (0..args.exprs.len()).map(|index| args.value(index)).filter(|value| *value != Value::Undefined) {
         for entry in words(args, &string(value)?, true)? {
             environment.set(args, &entry)?;
@@ -53,16 +53,16 @@ pub(super) fn merge_environment<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
 
 /// Whole entries, by the name of their variable.
 #[derive(Default)]
-struct Environment(BTreeMap<String, String>);
+struct EnvironmentEntries(BTreeMap<String, String>);
 
-impl Environment {
-    fn set(&mut self, args: Args<'_, '_>, entry: &str) -> Outcome<()> {
-        afford_word(args)?;
+impl EnvironmentEntries {
+    fn set(&mut self, args: CallArgs<'_, '_>, entry: &str) -> CallResult<()> {
+        charge_word(args)?;
         let name = match entry.split_once('=') {
             Some((name, _)) if !name.is_empty() => name,
             // A `$$(…)` macro becomes an assignment when the job is matched.
             None if entry.contains("$$") => entry,
-            _ => return Err(Fault::Error),
+            _ => return Err(ExceptionalValue::Error),
         };
         self.0.insert(name.to_owned(), entry.to_owned());
         Ok(())
@@ -75,19 +75,19 @@ impl Environment {
     }
 }
 
-fn has_quoting(args: Args<'_, '_>) -> Outcome<bool> {
+fn has_quoting(args: CallArgs<'_, '_>) -> CallResult<bool> {
     match args.value_or(1, 2) {
         Value::Int(version) if matches!(version as i32, 1 | 2) => Ok(version as i32 == 2),
-        _ => Err(Fault::Error),
+        _ => Err(ExceptionalValue::Error),
     }
 }
 
-fn afford_word(args: Args<'_, '_>) -> Outcome<()> {
-    args.afford(limits::STEPS_PER_MEMBER * limits::BYTES_PER_STEP)
+fn charge_word(args: CallArgs<'_, '_>) -> CallResult<()> {
+    args.charge_bytes(limits::STEPS_PER_MEMBER * limits::BYTES_PER_STEP)
 }
 
 /// Inside single quotes, two of them stand for one.
-fn words(args: Args<'_, '_>, line: &str, quoting: bool) -> Outcome<Vec<String>> {
+fn words(args: CallArgs<'_, '_>, line: &str, quoting: bool) -> CallResult<Vec<String>> {
     let mut words = Vec::new();
     let mut word = None::<String>;
     let mut quoted = false;
@@ -95,7 +95,7 @@ fn words(args: Args<'_, '_>, line: &str, quoting: bool) -> Outcome<Vec<String>> 
     while let Some(c) = characters.next() {
         if !quoted && BLANKS.contains(&c) {
             if let Some(word) = word.take() {
-                afford_word(args)?;
+                charge_word(args)?;
                 words.push(word);
             }
             continue;
@@ -108,7 +108,7 @@ fn words(args: Args<'_, '_>, line: &str, quoting: bool) -> Outcome<Vec<String>> 
         }
     }
     words.extend(word);
-    if quoted { Err(Fault::Error) } else { Ok(words) }
+    if quoted { Err(ExceptionalValue::Error) } else { Ok(words) }
 }
 
 /// Quotes go around each run of characters that need them, not around the word.

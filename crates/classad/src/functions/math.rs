@@ -1,18 +1,18 @@
 //! Functions of numbers.
 
 use super::convert::to_real;
-use super::{Args, Fault, Outcome};
+use super::{CallArgs, CallResult, ExceptionalValue};
 use crate::number::truncate;
 use crate::value::Value;
 
-pub(super) fn round<'a>(args: Args<'_, 'a>, rounding: fn(f64) -> f64) -> Outcome<Value<'a>> {
+pub(super) fn round<'a>(args: CallArgs<'_, 'a>, rounding: fn(f64) -> f64) -> CallResult<Value<'a>> {
     match args.value(0) {
         whole @ Value::Int(_) => Ok(whole),
         other => Ok(truncate(rounding(real(&other)?)).into()),
     }
 }
 
-pub(super) fn pow<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn pow<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let base = args.value(0);
     let exponent = args.value(1);
     let power = real(&base)?.powf(real(&exponent)?);
@@ -21,7 +21,7 @@ pub(super) fn pow<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
 
 /// Rounds up to a multiple of a step. Given a list, it takes the first member that is large enough, and past the
 /// end of the list the last member is the step.
-pub(super) fn quantize<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn quantize<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let value = args.value(0);
     let mut step = args.value(1);
     let amount = real(&value)?;
@@ -44,16 +44,16 @@ pub(super) fn quantize<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
     })
 }
 
-pub(super) fn random<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn random<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     match args.value_or(0, 1.0) {
         Value::Int(bound @ 1..) => Ok(fastrand::i64(0..bound).into()),
         Value::Real(bound) if bound > 0.0 => Ok((fastrand::f64() * bound).into()),
         Value::Int(_) | Value::Real(_) => Err(args.abort()),
-        _ => Err(Fault::Error),
+        _ => Err(ExceptionalValue::Error),
     }
 }
 
 /// These functions do not pass on `undefined`.
-fn real(value: &Value<'_>) -> Outcome<f64> {
-    to_real(value).or(Err(Fault::Error))
+fn real(value: &Value<'_>) -> CallResult<f64> {
+    to_real(value).or(Err(ExceptionalValue::Error))
 }

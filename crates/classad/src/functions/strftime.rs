@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
-use crate::time::{AbsTime, Civil};
+use crate::time::{AbsTime, CivilTime};
 
 /// HTCondor's buffer holds no more.
 const LONGEST: usize = 1022;
@@ -28,59 +28,60 @@ pub(super) fn strftime(format: &str, parts: [i64; 6]) -> Option<String> {
         let letter = after.next();
         rest = after.as_str();
         let field = letter.filter(|letter| !refused.contains(*letter)).and_then(|letter| field(letter, parts));
-        let field = field.unwrap_or_else(|| Field::Text(format!("%{}", &directive[..directive.len() - rest.len()])));
+        let field =
+            field.unwrap_or_else(|| StrftimeField::Text(format!("%{}", &directive[..directive.len() - rest.len()])));
         let width = if width.is_empty() { 0 } else { width.parse().ok().filter(|width| *width <= LONGEST)? };
         out.push_str(&styled(field, letter, flags, width));
     }
     Some(out + rest).filter(|out| out.len() <= LONGEST)
 }
 
-enum Field {
+enum StrftimeField {
     /// With its usual width and padding.
     Number(i64, usize, char),
     Text(String),
 }
 
-fn field(letter: char, parts: [i64; 6]) -> Option<Field> {
+fn field(letter: char, parts: [i64; 6]) -> Option<StrftimeField> {
     let [year, month, day, hour, minute, second] = parts;
-    let date = Civil::at(Civil::seconds([year, month, day, 0, 0, 0])?);
+    let date = CivilTime::at(CivilTime::seconds([year, month, day, 0, 0, 0])?);
     let weekday = date.day_of_week();
     let yearday = date.day_of_year();
     let week = date.in_cycle.date().iso_week_date();
     let week_year = date.year + i64::from(week.year() - date.in_cycle.year());
-    let zeros = |value: i64, width| Field::Number(value, width, '0');
-    let composite = |format| strftime(format, parts).map(Field::Text);
-    let named = |civil: Civil, format| Field::Text(civil.in_cycle.strftime(format).to_string());
+    let zeros = |value: i64, width| StrftimeField::Number(value, width, '0');
+    let composite = |format| strftime(format, parts).map(StrftimeField::Text);
+    let named = |civil: CivilTime, format| StrftimeField::Text(civil.in_cycle.strftime(format).to_string());
     Some(match letter {
         'a' => named(date, "%a"),
         'A' => named(date, "%A"),
-        'b' | 'h' | 'B' if !(1..=12).contains(&month) => Field::Text("?".into()),
+        'b' | 'h' | 'B' if !(1..=12).contains(&month) => StrftimeField::Text("?".into()),
         'b' | 'h' | 'B' => {
-            named(Civil::at(Civil::seconds([0, month, 1, 0, 0, 0])?), if letter == 'B' { "%B" } else { "%b" })
+            named(CivilTime::at(CivilTime::seconds([0, month, 1, 0, 0, 0])?), if letter == 'B' { "%B" } else { "%b" })
         }
         'c' => composite("%a %b %e %H:%M:%S %Y")?,
         'C' => zeros(year.div_euclid(100), 2),
         'd' => zeros(day, 2),
         'D' | 'x' => composite("%m/%d/%y")?,
-        'e' => Field::Number(day, 2, '_'),
+        'e' => StrftimeField::Number(day, 2, '_'),
         'F' => composite("%Y-%m-%d")?,
         'g' => zeros(week_year.rem_euclid(100), 2),
         'G' => zeros(week_year, 1),
         'H' => zeros(hour, 2),
         'I' => zeros((hour + 11) % 12 + 1, 2),
         'j' => zeros(yearday + 1, 3),
-        'k' => Field::Number(hour, 2, '_'),
-        'l' => Field::Number((hour + 11) % 12 + 1, 2, '_'),
+        'k' => StrftimeField::Number(hour, 2, '_'),
+        'l' => StrftimeField::Number((hour + 11) % 12 + 1, 2, '_'),
         'm' => zeros(month, 2),
         'M' => zeros(minute, 2),
-        'n' => Field::Text("\n".into()),
-        'p' => Field::Text(if hour > 11 { "PM" } else { "AM" }.into()),
-        'P' => Field::Text(if hour > 11 { "pm" } else { "am" }.into()),
+        'n' => StrftimeField::Text("\n".into()),
+        'p' => StrftimeField::Text(if hour > 11 { "PM" } else { "AM" }.into()),
+        'P' => StrftimeField::Text(if hour > 11 { "pm" } else { "am" }.into()),
         'r' => composite("%I:%M:%S %p")?,
         'R' => composite("%H:%M")?,
-        's' => Field::Number(AbsTime::from_wall(Civil::seconds(parts)?).seconds, 1, '_'),
+        's' => StrftimeField::Number(AbsTime::from_wall(CivilTime::seconds(parts)?).seconds, 1, '_'),
         'S' => zeros(second, 2),
-        't' => Field::Text("\t".into()),
+        't' => StrftimeField::Text("\t".into()),
         'T' | 'X' => composite("%H:%M:%S")?,
         'u' => zeros((weekday + 6) % 7 + 1, 1),
         'U' => zeros((yearday + 7 - weekday) / 7, 2),
@@ -90,27 +91,28 @@ fn field(letter: char, parts: [i64; 6]) -> Option<Field> {
         'y' => zeros(year.rem_euclid(100), 2),
         'Y' => zeros(year, 1),
         // HTCondor hands `strftime` no offset, and never says that it is summer.
-        'z' => Field::Text("+0000".into()),
+        'z' => StrftimeField::Text("+0000".into()),
         'Z' => {
             let zone = TimeZone::system();
-            let seasons = [1, 7].map(|month| Timestamp::from_second(Civil::seconds([year, month, 1, 0, 0, 0])?).ok());
+            let seasons =
+                [1, 7].map(|month| Timestamp::from_second(CivilTime::seconds([year, month, 1, 0, 0, 0])?).ok());
             let mut names = seasons.into_iter().map(|instant| zone.to_offset_info(instant.unwrap_or_default()));
-            Field::Text(names.find(|name| name.dst().is_std())?.abbreviation().into())
+            StrftimeField::Text(names.find(|name| name.dst().is_std())?.abbreviation().into())
         }
-        '%' => Field::Text("%".into()),
+        '%' => StrftimeField::Text("%".into()),
         _ => return None,
     })
 }
 
-fn styled(field: Field, letter: Option<char>, flags: &str, width: usize) -> String {
+fn styled(field: StrftimeField, letter: Option<char>, flags: &str, width: usize) -> String {
     let padding = flags.chars().rfind(|flag| "_-0".contains(*flag));
     match field {
-        Field::Number(value, usual, pad) => match padding.unwrap_or(pad) {
+        StrftimeField::Number(value, usual, pad) => match padding.unwrap_or(pad) {
             '0' => format!("{value:0width$}", width = width.max(usual)),
             '_' => format!("{value:width$}", width = width.max(usual)),
             _ => format!("{value:width$}"),
         },
-        Field::Text(text) => {
+        StrftimeField::Text(text) => {
             let text = match (letter, flags.contains('#')) {
                 (Some('P'), _) | (Some('p' | 'Z'), true) => text.to_ascii_lowercase(),
                 (Some('a' | 'A' | 'b' | 'B' | 'h'), true) => text.to_ascii_uppercase(),

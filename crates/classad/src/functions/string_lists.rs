@@ -3,16 +3,16 @@
 use std::borrow::Cow;
 use std::cmp::Ordering;
 
-use super::{Args, Fault, Outcome, strict, string};
+use super::{CallArgs, CallResult, ExceptionalValue, strict, string};
 use crate::number;
 use crate::syntax::is_space;
 use crate::value::Value;
 
 /// A set of characters, as a bit for each byte.
 #[derive(Clone, Copy)]
-pub(super) struct Delimiters([u64; 4]);
+pub(super) struct DelimiterSet([u64; 4]);
 
-impl Delimiters {
+impl DelimiterSet {
     pub(super) fn new(characters: &str) -> Self {
         let mut bits = [0; 4];
         for byte in characters.bytes() {
@@ -37,9 +37,9 @@ impl Delimiters {
 }
 
 /// Only a repeat of one delimiter that is not space leaves an empty item.
-pub(super) fn split<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn split<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let text = string(args.value(0))?;
-    let delimiters = Delimiters::new(&string(args.value_or(1, ", \t"))?);
+    let delimiters = DelimiterSet::new(&string(args.value_or(1, ", \t"))?);
     let mut last_mark = None;
     let items = text.split_inclusive(|c| delimiters.contains(c)).filter_map(|piece| {
         let delimiter = piece.chars().next_back().filter(|c| delimiters.contains(*c));
@@ -51,35 +51,35 @@ pub(super) fn split<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
     Ok(args.evaluator.list(items))
 }
 
-pub(super) fn size<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn size<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let (list, delimiters) = list_and_delimiters(args)?;
     Ok(Value::Int(delimiters.items(&list).count() as i64))
 }
 
 /// `finish` is given the sum and the count.
-pub(super) fn total<'a>(args: Args<'_, 'a>, finish: fn(f64, f64) -> f64) -> Outcome<Value<'a>> {
+pub(super) fn total<'a>(args: CallArgs<'_, 'a>, finish: fn(f64, f64) -> f64) -> CallResult<Value<'a>> {
     Ok(fold(args, 0.0, |sum, item| sum + item, finish)?.unwrap_or(Value::Real(0.0)))
 }
 
 /// HTCondor starts from the ends of C's positive `float`s, so the maximum of negative numbers is about zero.
-pub(super) fn extreme<'a>(args: Args<'_, 'a>, wanted: Ordering) -> Outcome<Value<'a>> {
+pub(super) fn extreme<'a>(args: CallArgs<'_, 'a>, wanted: Ordering) -> CallResult<Value<'a>> {
     let start = if wanted == Ordering::Less { f32::MAX } else { f32::MIN_POSITIVE };
     let better = |best: f64, item: f64| if item.partial_cmp(&best) == Some(wanted) { item } else { best };
-    fold(args, start.into(), better, |best, _| best)?.ok_or(Fault::Undefined)
+    fold(args, start.into(), better, |best, _| best)?.ok_or(ExceptionalValue::Undefined)
 }
 
 /// The result is an integer if every item is written as one, and `None` if there is no item.
 fn fold<'a>(
-    args: Args<'_, 'a>,
+    args: CallArgs<'_, 'a>,
     mut result: f64,
     combine: impl Fn(f64, f64) -> f64,
     finish: fn(f64, f64) -> f64,
-) -> Outcome<Option<Value<'a>>> {
+) -> CallResult<Option<Value<'a>>> {
     let (list, delimiters) = list_and_delimiters(args)?;
     let mut count = 0_u32;
     let mut integers = true;
     for item in delimiters.items(&list) {
-        result = combine(result, number::leading_real(item).ok_or(Fault::Error)?);
+        result = combine(result, number::leading_real(item).ok_or(ExceptionalValue::Error)?);
         integers &= item.bytes().all(|byte| byte.is_ascii_digit() || byte == b'+' || byte == b'-');
         count += 1;
     }
@@ -87,56 +87,59 @@ fn fold<'a>(
     Ok((count > 0).then(|| if integers { number::truncate(result).into() } else { result.into() }))
 }
 
-fn list_and_delimiters<'a>(args: Args<'_, 'a>) -> Outcome<(Cow<'a, str>, Delimiters)> {
-    Ok((string(args.value(0))?, Delimiters::new(&string(args.value_or(1, ", "))?)))
+fn list_and_delimiters<'a>(args: CallArgs<'_, 'a>) -> CallResult<(Cow<'a, str>, DelimiterSet)> {
+    Ok((string(args.value(0))?, DelimiterSet::new(&string(args.value_or(1, ", "))?)))
 }
 
 /// An undefined argument counts as empty, unless both are.
-pub(super) fn membership<'a>(args: Args<'_, 'a>, test: fn(&str, &str, Delimiters) -> bool) -> Outcome<Value<'a>> {
+pub(super) fn membership<'a>(
+    args: CallArgs<'_, 'a>,
+    test: fn(&str, &str, DelimiterSet) -> bool,
+) -> CallResult<Value<'a>> {
     let lenient = |value| if matches!(value, Value::Undefined) { Ok(None) } else { string(value).map(Some) };
     let wanted = lenient(args.value(0))?;
     let list = lenient(args.value(1))?;
     let delimiters = lenient(args.value_or(2, Value::Undefined))?;
     if wanted.is_none() && list.is_none() {
-        return Err(Fault::Undefined);
+        return Err(ExceptionalValue::Undefined);
     }
-    let delimiters = Delimiters::new(delimiters.as_deref().unwrap_or(", \t\r\n"));
+    let delimiters = DelimiterSet::new(delimiters.as_deref().unwrap_or(", \t\r\n"));
     Ok(test(&wanted.unwrap_or_default(), &list.unwrap_or_default(), delimiters).into())
 }
 
-pub(super) fn has(wanted: &str, list: &str, delimiters: Delimiters) -> bool {
+pub(super) fn has(wanted: &str, list: &str, delimiters: DelimiterSet) -> bool {
     // Most answers are no, and a substring search gives those much sooner than splitting does.
     list.contains(wanted) && delimiters.items(list).any(|item| item == wanted)
 }
 
-pub(super) fn has_in_any_case(wanted: &str, list: &str, delimiters: Delimiters) -> bool {
+pub(super) fn has_in_any_case(wanted: &str, list: &str, delimiters: DelimiterSet) -> bool {
     delimiters.items(list).any(|item| item.eq_ignore_ascii_case(wanted))
 }
 
 /// `""` is a subset of anything, but a list of nothing but delimiters is a subset of nothing.
-pub(super) fn has_all(wanted: &str, list: &str, delimiters: Delimiters) -> bool {
-    let mut found = presence(delimiters.items(wanted), || delimiters.items(list)).peekable();
+pub(super) fn has_all(wanted: &str, list: &str, delimiters: DelimiterSet) -> bool {
+    let mut found = contains_each(delimiters.items(wanted), || delimiters.items(list)).peekable();
     wanted.is_empty() || (found.peek().is_some() && found.all(|found| found))
 }
 
-pub(super) fn has_all_in_any_case(wanted: &str, list: &str, delimiters: Delimiters) -> bool {
+pub(super) fn has_all_in_any_case(wanted: &str, list: &str, delimiters: DelimiterSet) -> bool {
     // Letters may be delimiters, so the case is folded after splitting.
     let folded = |list| delimiters.items(list).map(str::to_ascii_lowercase);
-    let mut found = presence(folded(wanted), || folded(list)).peekable();
+    let mut found = contains_each(folded(wanted), || folded(list)).peekable();
     wanted.is_empty() || (found.peek().is_some() && found.all(|found| found))
 }
 
-pub(super) fn intersect<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn intersect<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let [a, b, delimiters] = strict([args.value(0), args.value(1), args.value_or(2, "")])?;
     let a = string(a)?;
     let b = string(b)?;
     let delimiters = string(delimiters)?;
-    let delimiters = Delimiters::new(if delimiters.is_empty() { ", " } else { &delimiters });
-    Ok(presence(delimiters.pieces(&a), || delimiters.pieces(&b)).any(|found| found).into())
+    let delimiters = DelimiterSet::new(if delimiters.is_empty() { ", " } else { &delimiters });
+    Ok(contains_each(delimiters.pieces(&a), || delimiters.pieces(&b)).any(|found| found).into())
 }
 
 /// Whether `list` has each of `wanted`. A few are found by scanning; more would make that quadratic.
-fn presence<T: std::hash::Hash + Eq, I: Iterator<Item = T>>(
+fn contains_each<T: std::hash::Hash + Eq, I: Iterator<Item = T>>(
     wanted: impl Iterator<Item = T>,
     list: impl Fn() -> I,
 ) -> impl Iterator<Item = bool> {

@@ -3,11 +3,11 @@
 use std::borrow::Cow;
 use std::cmp::Ordering;
 
-use super::{Args, Fault, Outcome, defined};
+use super::{CallArgs, CallResult, ExceptionalValue, defined};
 use crate::value::Value;
 use crate::{bytes_from_text, text_from_bytes};
 
-pub(super) fn strcat<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn strcat<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let mut joined = String::new();
     for index in 0..args.exprs.len() {
         joined.push_str(&args.text(args.value(index))?);
@@ -16,7 +16,7 @@ pub(super) fn strcat<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
 }
 
 /// `join(list)`, `join(separator, list)` or `join(separator, item, …)`.
-pub(super) fn join<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn join<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     match (args.value_or(0, ""), args.exprs.len()) {
         (Value::List(list), 1) => joined(args, "".into(), &mut args.evaluator.members(&list)),
         (separator, 2) => match args.value(1) {
@@ -29,10 +29,10 @@ pub(super) fn join<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
 
 /// Skips what is undefined, and is undefined only if that leaves nothing.
 fn joined<'a>(
-    args: Args<'_, 'a>,
+    args: CallArgs<'_, 'a>,
     separator: Value<'a>,
     items: &mut dyn Iterator<Item = Value<'a>>,
-) -> Outcome<Value<'a>> {
+) -> CallResult<Value<'a>> {
     let mut skipped = matches!(separator, Value::Undefined);
     let separator = if skipped { "".into() } else { args.text(separator)? };
     let mut joined = None::<String>;
@@ -43,18 +43,20 @@ fn joined<'a>(
         }
         let joined = joined.get_or_insert_default();
         if !joined.is_empty() {
-            args.afford(separator.len())?;
+            args.charge_bytes(separator.len())?;
             joined.push_str(&separator);
         }
         joined.push_str(&args.text(item)?);
     }
-    if skipped && joined.is_none() { Err(Fault::Undefined) } else { Ok(joined.unwrap_or_default().into()) }
+    if skipped && joined.is_none() { Err(ExceptionalValue::Undefined) } else { Ok(joined.unwrap_or_default().into()) }
 }
 
 /// Counts bytes. A negative offset is from the end, and a negative length leaves that much off the end.
-pub(super) fn substr<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn substr<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let values = defined([args.value(0), args.value(1), args.value_or(2, i64::from(i32::MAX))])?;
-    let [Value::Str(text), Value::Int(offset), Value::Int(length)] = values else { return Err(Fault::Error) };
+    let [Value::Str(text), Value::Int(offset), Value::Int(length)] = values else {
+        return Err(ExceptionalValue::Error);
+    };
     let bytes = bytes_from_text(&text);
     // HTCondor keeps the low 32 bits of each.
     let size = bytes.len() as i64;
@@ -69,19 +71,19 @@ pub(super) fn substr<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
     }))
 }
 
-pub(super) fn compare<'a>(args: Args<'_, 'a>, order: fn(&str, &str) -> Ordering) -> Outcome<Value<'a>> {
+pub(super) fn compare<'a>(args: CallArgs<'_, 'a>, order: fn(&str, &str) -> Ordering) -> CallResult<Value<'a>> {
     let [a, b] = defined([args.value(0), args.value(1)])?;
     Ok(Value::Int(order(&args.text(a)?, &args.text(b)?) as i64))
 }
 
-pub(super) fn versions<'a>(args: Args<'_, 'a>, verdict: fn(i64) -> Value<'a>) -> Outcome<Value<'a>> {
+pub(super) fn versions<'a>(args: CallArgs<'_, 'a>, verdict: fn(i64) -> Value<'a>) -> CallResult<Value<'a>> {
     let [a, b] = defined([args.value(0), args.value(1)])?;
     Ok(verdict(version_order(&args.text(a)?, &args.text(b)?)))
 }
 
-pub(super) fn version_in_range<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn version_in_range<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let [low, high] = defined([args.value(1), args.value(2)])?;
-    let version = args.text(args.value(0)).or(Err(Fault::Error))?;
+    let version = args.text(args.value(0)).or(Err(ExceptionalValue::Error))?;
     let low = args.text(low)?;
     let high = args.text(high)?;
     Ok((version_order(&low, &version) <= 0 && version_order(&version, &high) <= 0).into())
@@ -96,12 +98,12 @@ fn version_order(a: &str, b: &str) -> i64 {
     let byte = |text: &[u8]| text.get(same).map_or(0, |byte| i64::from(*byte as i8));
     let start = same - a[..same].iter().rev().take_while(|byte| byte.is_ascii_digit()).count();
     // The leading zeros and all the digits of the number in which the two part. A last digit is not a leading zero.
-    let shape = |text: &[u8]| {
+    let zeros_and_digits = |text: &[u8]| {
         let digits = text[start..].iter().take_while(|byte| byte.is_ascii_digit()).count();
         let zeros = text[start..].iter().take(digits.saturating_sub(1)).take_while(|byte| **byte == b'0').count();
         (zeros as i64, digits as i64)
     };
-    match (shape(a), shape(b)) {
+    match (zeros_and_digits(a), zeros_and_digits(b)) {
         ((_, 0), _) | (_, (_, 0)) => byte(a) - byte(b),
         ((a_zeros, _), (b_zeros, _)) if a_zeros != b_zeros => b_zeros - a_zeros,
         ((0, a_digits), (0, b_digits)) if a_digits != b_digits => a_digits - b_digits,

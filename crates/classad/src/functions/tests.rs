@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::FUNCTIONS;
-use crate::eval::tests::{Lines, NOW, check, check_in};
+use crate::eval::tests::{NOW, TestAd, check, check_in};
 use crate::syntax::tests::seeded;
 use crate::{EvalContext, Expr, Value};
 
@@ -136,8 +136,8 @@ fn times() {
 #[test]
 fn expressions_as_data() {
     let slot =
-        Lines::new("Both = 7 \n A = [Mb = 8] \n B = [Mb = 16] \n GPUs = {A, B} \n Start = Owner =?= \"x\" && Gone");
-    let job = Lines::new("Both = 19 \n Floor = 10 \n Want = Mb > Floor");
+        TestAd::new("Both = 7 \n A = [Mb = 8] \n B = [Mb = 16] \n GPUs = {A, B} \n Start = Owner =?= \"x\" && Gone");
+    let job = TestAd::new("Both = 19 \n Floor = 10 \n Want = Mb > Floor");
     check_in(
         &EvalContext::new(NOW).my(&slot).target(&job),
         r#"
@@ -161,7 +161,7 @@ fn a_value_becomes_json() {
     assert_eq!(expr.eval(&EvalContext::new(NOW)).to_json(), json);
 }
 
-const AWKWARD: &str = r#"0 -1 2147483648 9223372036854775807 -9223372036854775808 1e308 real("NaN") real("-INF") true
+const EDGE_CASE_ARGUMENTS: &str = r#"0 -1 2147483648 9223372036854775807 -9223372036854775808 1e308 real("NaN") real("-INF") true
     undefined error "" "é" "é,é" "\1" "%99999999999999999999Y%E" "%s%Z%G%c" "(" "g" {} {-1} {"é",{}} [] MY a
     [Year=-2147483648;Month=2147483647;Day=-2147483648;Hours=2147483647] relTime(1e300) absTime(0,-2147483648)
     absTime(relTime(-1e300))"#;
@@ -172,12 +172,12 @@ proptest! {
     #[test]
     fn any_call_gives_a_value(
         function in select(FUNCTIONS.iter().map(|function| function.name).collect::<Vec<_>>()),
-        arguments in prop::collection::vec(select(AWKWARD.split_whitespace().collect::<Vec<_>>()), 0..4),
+        arguments in prop::collection::vec(select(EDGE_CASE_ARGUMENTS.split_whitespace().collect::<Vec<_>>()), 0..4),
     ) {
         // Only a time literal that cannot be read fails to parse.
         if let Ok(expr) = Expr::parse(&format!("{function}({})", arguments.join(","))) {
             let value = expr.eval(&EvalContext::new(NOW));
-            let arity = &super::Function::named(&function.into()).unwrap().arity;
+            let arity = &super::BuiltinFunction::named(&function.into()).unwrap().arity;
             prop_assert!(arity.contains(&arguments.len()) || value == Value::Error);
             prop_assert!(!value.to_string().is_empty());
         }
@@ -196,8 +196,8 @@ fn part_of_a_character_is_its_bytes() {
 
 #[test]
 fn user_map_and_user_home_look_in_the_daemons_tables() {
-    struct Tables;
-    impl crate::UserTables for Tables {
+    struct TestUserTables;
+    impl crate::UserTables for TestUserTables {
         fn map(&self, map: &str, input: &str) -> Option<String> {
             ((map, input) == ("labs", "bea")).then(|| "physics, Chemistry".into())
         }
@@ -206,7 +206,7 @@ fn user_map_and_user_home_look_in_the_daemons_tables() {
             (user == "bea").then(|| "/home/bea".into())
         }
     }
-    crate::install_user_tables("TEST", std::sync::Arc::new(Tables));
+    crate::install_user_tables("TEST", std::sync::Arc::new(TestUserTables));
     check(
         r#"
         userMap("labs", "bea") => "physics, Chemistry"

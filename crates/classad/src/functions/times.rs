@@ -2,23 +2,23 @@
 
 use super::convert::to_int;
 use super::strftime::strftime;
-use super::{Args, Fault, Outcome, string};
-use crate::eval::Place;
-use crate::expr::{Expr, Node, sorted_fields};
+use super::{CallArgs, CallResult, ExceptionalValue, string};
+use crate::eval::LookupScope;
+use crate::expr::{Expr, ExprNode, sorted_fields};
 use crate::name::Name;
 use crate::number::{truncate, truncate_to_32};
-use crate::time::{AbsTime, Civil, DAY};
-use crate::value::{Held, Value};
+use crate::time::{AbsTime, CivilTime, DAY};
+use crate::value::{TreeSlice, Value};
 
 const PARTS: [&str; 6] = ["Year", "Month", "Day", "Hours", "Minutes", "Seconds"];
 
 /// Numbers are cut to 32 bits, as in HTCondor. Only the parser reads a string; here one passes through.
-pub(super) fn absolute<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn absolute<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let offset = args.optional(1).map(|offset| match offset {
         Value::Int(offset) => Ok(offset as i32),
         Value::Real(offset) => Ok(truncate_to_32(offset)),
         Value::RelTime(offset) => Ok(truncate(offset) as i32),
-        _ => Err(Fault::Error),
+        _ => Err(ExceptionalValue::Error),
     });
     let offset = offset.transpose()?;
     let seconds = match args.optional(0) {
@@ -28,69 +28,69 @@ pub(super) fn absolute<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
         Some(Value::Real(seconds)) => truncate_to_32(seconds).into(),
         Some(Value::RelTime(seconds)) => truncate(seconds),
         Some(same @ (Value::AbsTime(_) | Value::Str(_))) => return Ok(same),
-        Some(other) => return Err(Fault::of(&other)),
+        Some(other) => return Err(ExceptionalValue::of(&other)),
     };
     Ok(Value::AbsTime(offset.map_or_else(|| AbsTime::local(seconds), |offset| AbsTime { seconds, offset })))
 }
 
 /// Only the parser reads a string; here one is zero, as in HTCondor.
-pub(super) fn relative<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn relative<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     Ok(Value::RelTime(match args.value(0) {
         Value::Int(seconds) => (seconds as i32).into(),
         Value::Real(seconds) | Value::RelTime(seconds) => seconds,
         Value::AbsTime(time) => time.seconds as f64,
         Value::Str(_) => 0.0,
-        other => return Err(Fault::of(&other)),
+        other => return Err(ExceptionalValue::of(&other)),
     }))
 }
 
-pub(super) fn zone_offset<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn zone_offset<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     Ok(Value::RelTime(AbsTime::local(args.evaluator.now()).offset.into()))
 }
 
-pub(super) fn since_midnight<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn since_midnight<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     Ok(Value::RelTime(AbsTime::local(args.evaluator.now()).wall().rem_euclid(DAY) as f64))
 }
 
 /// In this machine's time zone, whatever offset the time has.
-pub(super) fn date_part<'a>(args: Args<'_, 'a>, part: fn(Civil) -> i64) -> Outcome<Value<'a>> {
-    let Value::AbsTime(time) = args.value(0) else { return Err(Fault::Error) };
+pub(super) fn date_part<'a>(args: CallArgs<'_, 'a>, part: fn(CivilTime) -> i64) -> CallResult<Value<'a>> {
+    let Value::AbsTime(time) = args.value(0) else { return Err(ExceptionalValue::Error) };
     Ok(part(AbsTime::local(time.seconds).civil()).into())
 }
 
-pub(super) fn days<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
-    let Value::RelTime(seconds) = args.value(0) else { return Err(Fault::Error) };
+pub(super) fn days<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
+    let Value::RelTime(seconds) = args.value(0) else { return Err(ExceptionalValue::Error) };
     Ok((truncate(seconds) / DAY).into())
 }
 
 /// The part that counts in `unit` seconds, up to `count`.
-pub(super) fn clock_part<'a>(args: Args<'_, 'a>, unit: i64, count: i64) -> Outcome<Value<'a>> {
+pub(super) fn clock_part<'a>(args: CallArgs<'_, 'a>, unit: i64, count: i64) -> CallResult<Value<'a>> {
     let seconds = match args.value(0) {
         Value::AbsTime(time) => AbsTime::local(time.seconds).wall().rem_euclid(DAY),
         Value::RelTime(seconds) => truncate(seconds),
-        _ => return Err(Fault::Error),
+        _ => return Err(ExceptionalValue::Error),
     };
     Ok((seconds / unit % count).into())
 }
 
-pub(super) fn split<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn split<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let fields = match args.value(0) {
         Value::RelTime(seconds) => interval_fields(seconds),
         other => {
             let time = instant(&other)?;
-            let parts = PARTS.into_iter().zip(time.civil().parts().map(Node::Int));
+            let parts = PARTS.into_iter().zip(time.civil().parts().map(ExprNode::Int));
             parts
-                .chain([("Type", Node::Str("AbsoluteTime".into())), ("Offset", Node::Int(time.offset.into()))])
+                .chain([("Type", ExprNode::Str("AbsoluteTime".into())), ("Offset", ExprNode::Int(time.offset.into()))])
                 .collect()
         }
     };
     args.evaluator.budget.spend(fields.len() * crate::limits::STEPS_PER_MEMBER);
     let fields = fields.into_iter().map(|(name, node)| (Name::new(name), Expr(node))).collect();
-    Ok(args.evaluator.record(Held::Shared(sorted_fields(fields)), Place::Nowhere))
+    Ok(args.evaluator.record(TreeSlice::Shared(sorted_fields(fields)), LookupScope::Nowhere))
 }
 
 /// The first part that is not zero carries the sign.
-fn interval_fields(total: f64) -> Vec<(&'static str, Node)> {
+fn interval_fields(total: f64) -> Vec<(&'static str, ExprNode)> {
     let whole = total.abs() as i64;
     let mut parts = [whole / DAY, whole % DAY / 3600, whole % 3600 / 60];
     let mut seconds = (whole % 60) as f64 + total.abs().fract();
@@ -99,12 +99,12 @@ fn interval_fields(total: f64) -> Vec<(&'static str, Node)> {
         None if total < 0.0 => seconds = -seconds,
         _ => {}
     }
-    let parts = ["Days", "Hours", "Minutes"].into_iter().zip(parts.map(Node::Int));
-    parts.chain([("Seconds", Node::Real(seconds)), ("Type", Node::Str("RelativeTime".into()))]).collect()
+    let parts = ["Days", "Hours", "Minutes"].into_iter().zip(parts.map(ExprNode::Int));
+    parts.chain([("Seconds", ExprNode::Real(seconds)), ("Type", ExprNode::Str("RelativeTime".into()))]).collect()
 }
 
 /// Takes a time, or a record such as `splitTime` gives.
-pub(super) fn format<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn format<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let parts = match args.value_or(0, args.evaluator.now()) {
         record @ Value::Record(_) => {
             let mut parts = [1900, 1, 0, 0, 0, 0];
@@ -115,16 +115,16 @@ pub(super) fn format<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
             }
             parts
         }
-        other => instant(&other).or(Err(Fault::Error))?.civil().parts(),
+        other => instant(&other).or(Err(ExceptionalValue::Error))?.civil().parts(),
     };
     let format = string(args.value_or(1, "%c"))?;
     args.evaluator.budget.spend(format.len() * crate::limits::STEPS_PER_MEMBER);
-    strftime(&format, parts).map(Value::from).ok_or(Fault::Error)
+    strftime(&format, parts).map(Value::from).ok_or(ExceptionalValue::Error)
 }
 
 /// `[[[days+]hours:]minutes:]seconds`, of which only the first is signed.
-pub(super) fn interval<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
-    let total = to_int(&args.value(0)).or(Err(Fault::Error))? as i32;
+pub(super) fn interval<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
+    let total = to_int(&args.value(0)).or(Err(ExceptionalValue::Error))? as i32;
     let sign = if total < 0 { "-" } else { "" };
     let total = i64::from(total).abs();
     Ok(Value::from(match (total / DAY, total % DAY / 3600, total % 3600 / 60, total % 60) {
@@ -135,11 +135,11 @@ pub(super) fn interval<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
     }))
 }
 
-fn instant(value: &Value<'_>) -> Outcome<AbsTime> {
+fn instant(value: &Value<'_>) -> CallResult<AbsTime> {
     match value {
         Value::AbsTime(time) => Ok(*time),
         Value::Int(seconds) => Ok(AbsTime::local(*seconds)),
         Value::Real(seconds) => Ok(AbsTime::local(truncate_to_32(*seconds).into())),
-        _ => Err(Fault::of(value)),
+        _ => Err(ExceptionalValue::of(value)),
     }
 }

@@ -1,11 +1,11 @@
 //! Functions of user names.
 
-use super::{Args, Fault, Outcome, string};
+use super::{CallArgs, CallResult, ExceptionalValue, string};
 use crate::value::Value;
 use crate::{UserTables, limits, user_tables};
 
 /// `without` gives the two halves of a name that has no `@`.
-pub(super) fn split_at_sign<'a>(args: Args<'_, 'a>, without: fn(&str) -> (&str, &str)) -> Outcome<Value<'a>> {
+pub(super) fn split_at_sign<'a>(args: CallArgs<'_, 'a>, without: fn(&str) -> (&str, &str)) -> CallResult<Value<'a>> {
     let name = string(args.value(0))?;
     let halves: [&str; 2] = name.split_once('@').unwrap_or_else(|| without(&name)).into();
     Ok(args.evaluator.list(halves.into_iter().map(|half| half.to_owned().into())))
@@ -13,9 +13,9 @@ pub(super) fn split_at_sign<'a>(args: Args<'_, 'a>, without: fn(&str) -> (&str, 
 
 /// `userMap(map, user)` gives all that the map says. With a third argument it gives one item of that: the one which the
 /// argument names, or else the first. A fourth is the answer for a user whom the map lacks.
-pub(super) fn map<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn map<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let mapped = match (args.value(0), args.value(1)) {
-        (Value::Error, _) | (_, Value::Error) => return Err(Fault::Error),
+        (Value::Error, _) | (_, Value::Error) => return Err(ExceptionalValue::Error),
         (Value::Str(map), Value::Str(user)) => look_up(args, |tables| tables.map(&map, &user))?,
         _ => None,
     };
@@ -23,7 +23,7 @@ pub(super) fn map<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
         (Some(items), Some(preferred)) => choose(&items, preferred.into_str().as_deref()),
         (mapped, _) => mapped,
     };
-    answer.map(Value::from).or_else(|| args.optional(3)).ok_or(Fault::Undefined)
+    answer.map(Value::from).or_else(|| args.optional(3)).ok_or(ExceptionalValue::Undefined)
 }
 
 fn choose(items: &str, preferred: Option<&str>) -> Option<String> {
@@ -33,7 +33,7 @@ fn choose(items: &str, preferred: Option<&str>) -> Option<String> {
 }
 
 /// `userHome(user)`, or `userHome(user, default)`.
-pub(super) fn home<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
+pub(super) fn home<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let user = args.value(0);
     if let Value::Str(user) = &user
         && let Some(home) = look_up(args, |tables| tables.home(user))?
@@ -42,14 +42,14 @@ pub(super) fn home<'a>(args: Args<'_, 'a>) -> Outcome<Value<'a>> {
     }
     match (user, args.value_or(1, "")) {
         (_, Value::Str(default)) if !default.is_empty() => Ok(Value::Str(default)),
-        (Value::Str(_) | Value::Undefined, _) => Err(Fault::Undefined),
-        _ => Err(Fault::Error),
+        (Value::Str(_) | Value::Undefined, _) => Err(ExceptionalValue::Undefined),
+        _ => Err(ExceptionalValue::Error),
     }
 }
 
-fn look_up(args: Args<'_, '_>, question: impl Fn(&dyn UserTables) -> Option<String>) -> Outcome<Option<String>> {
+fn look_up(args: CallArgs<'_, '_>, question: impl Fn(&dyn UserTables) -> Option<String>) -> CallResult<Option<String>> {
     if !args.evaluator.budget.spend(limits::STEPS_PER_USER_LOOKUP) {
-        return Err(Fault::Error);
+        return Err(ExceptionalValue::Error);
     }
     Ok(user_tables::ask(question))
 }

@@ -1,5 +1,5 @@
 use super::*;
-use crate::eval::tests::{Lines, NOW, check};
+use crate::eval::tests::{NOW, TestAd, check};
 use crate::{Ad, EvalContext, Expr, Name, Value};
 
 /// Three quarters of the 2 MiB that is promised, for a caller has frames of its own.
@@ -7,17 +7,17 @@ fn on_a_small_stack(test: impl FnOnce() + Send + 'static) {
     std::thread::Builder::new().stack_size(1536 << 10).spawn(test).unwrap().join().unwrap();
 }
 
-fn eval_in(ad: &Lines, source: &str) -> String {
+fn eval_in(ad: &TestAd, source: &str) -> String {
     Expr::parse(source).unwrap().eval(&EvalContext::new(NOW).my(ad)).to_string()
 }
 
 /// `a0 = seed`, and each further attribute is `step` with `@` for the one before.
-fn ladder(seed: &str, step: &str, rungs: usize) -> Lines {
-    Lines::new(&format!("a0 = {seed}\n{}", ladder_lines(step, rungs).join("\n")))
+fn attribute_chain(seed: &str, step: &str, length: usize) -> TestAd {
+    TestAd::new(&format!("a0 = {seed}\n{}", chain_lines(step, length).join("\n")))
 }
 
-fn ladder_lines(step: &str, rungs: usize) -> Vec<String> {
-    (1..=rungs).map(|rung| format!("a{rung} = {}", step.replace('@', &format!("a{}", rung - 1)))).collect()
+fn chain_lines(step: &str, length: usize) -> Vec<String> {
+    (1..=length).map(|index| format!("a{index} = {}", step.replace('@', &format!("a{}", index - 1)))).collect()
 }
 
 /// Ways to nest: what goes before the core, and what after.
@@ -50,11 +50,11 @@ fn long_flat_chains_work() {
     on_a_small_stack(|| {
         let cases =
             [(" || ", "x == 1", "true"), (" && ", "x", "true"), (" + 2 - ", "x", "5000"), (".", "MY", "[ x = 1 ]")];
-        for (glue, term, value) in cases {
-            let source = vec![term; 5000].join(glue);
+        for (operator, term, value) in cases {
+            let source = vec![term; 5000].join(operator);
             let expr = Expr::parse(&source).unwrap();
             assert_eq!(expr.clone().to_string(), source);
-            assert_eq!(eval_in(&Lines::new("x = 1"), &source), value);
+            assert_eq!(eval_in(&TestAd::new("x = 1"), &source), value);
         }
     });
 }
@@ -99,9 +99,9 @@ fn deep_evaluations_end_in_error() {
     ];
     on_a_small_stack(move || {
         for step in steps {
-            assert_eq!(eval_in(&ladder("1", step, 700), "isError(a700)"), "error", "{step}");
+            assert_eq!(eval_in(&attribute_chain("1", step, 700), "isError(a700)"), "error", "{step}");
         }
-        assert_eq!(eval_in(&ladder("1", "@ + 1", 200), "a200"), "201");
+        assert_eq!(eval_in(&attribute_chain("1", "@ + 1", 200), "a200"), "201");
     });
 }
 
@@ -110,13 +110,13 @@ fn deep_evaluations_end_in_error() {
 fn the_deepest_evaluation_can_parse_and_print_the_deepest_expression() {
     on_a_small_stack(|| {
         for (step, levels) in [("@", 1), ("join({@})", 3), ("regexpMember(@, {})", 3), ("countMatches(1, {@})", 6)] {
-            let rungs = (DEPTH as usize - 10) / levels;
+            let length = (DEPTH as usize - 10) / levels;
             for nest in NESTS {
                 let source = deepest(nest);
                 let mut lines = vec![format!("b = {source}"), format!("a0 = strcat(unparse(b), eval(\"{source}\"))")];
-                lines.extend(ladder_lines(step, rungs));
+                lines.extend(chain_lines(step, length));
                 let (ad, _) = Ad::from_lines(&lines.iter().map(String::as_str).collect::<Vec<_>>(), &[]).unwrap();
-                let value = EvalContext::new(NOW).my(&ad).attribute(&Name::new(&format!("a{rungs}")));
+                let value = EvalContext::new(NOW).my(&ad).attribute(&Name::new(&format!("a{length}")));
                 // `eval` parses with what depth the evaluation has left, which is too little.
                 assert_eq!(value, if step.starts_with("count") { Value::Int(0) } else { Value::Error });
             }
@@ -127,15 +127,15 @@ fn the_deepest_evaluation_can_parse_and_print_the_deepest_expression() {
 #[test]
 fn doubling_runs_out_of_budget() {
     for step in ["strcat(@, @)", "replaceAll(\".\", @, \"\\0\\0\")", "join(@, split(@, \"a\"))"] {
-        let ad = ladder(&format!("\"{}\"", "ab".repeat(50_000)), step, 60);
+        let ad = attribute_chain(&format!("\"{}\"", "ab".repeat(50_000)), step, 60);
         assert_eq!(eval_in(&ad, "a60"), "error", "{step}");
     }
-    assert_eq!(eval_in(&ladder("[]", "{@, @}.b", 100), "a100"), "error");
+    assert_eq!(eval_in(&attribute_chain("[]", "{@, @}.b", 100), "a100"), "error");
 }
 
 #[test]
 fn a_list_cannot_repeat_something_large_for_free() {
-    let ad = Lines::new(&format!("big = \"{}\"\nmany = {{{}[]}}", "x".repeat(1 << 20), "[],".repeat(1000)));
+    let ad = TestAd::new(&format!("big = \"{}\"\nmany = {{{}[]}}", "x".repeat(1 << 20), "[],".repeat(1000)));
     assert_eq!(eval_in(&ad, "evalInEachContext({big}, many)[0]"), "{ big }");
     assert_eq!(eval_in(&ad, "evalInEachContext((parent), many)"), "error");
 }

@@ -10,11 +10,11 @@ const POINTER_CHARS: usize = 60;
 
 /// Its `Display` and `Debug` quote the source; [`SyntaxError::without_text`] does not.
 #[derive(Clone, Debug, PartialEq)]
-pub struct SyntaxError(Box<Details>);
+pub struct SyntaxError(Box<SyntaxErrorDetails>);
 
 #[derive(Clone, Debug, PartialEq)]
-struct Details {
-    problem: Problem,
+struct SyntaxErrorDetails {
+    problem: SyntaxProblem,
     offset: usize,
     line: usize,
     column: usize,
@@ -22,7 +22,7 @@ struct Details {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Problem {
+pub(super) enum SyntaxProblem {
     Expected(&'static str),
     Unclosed(&'static str),
     LeadingZero,
@@ -33,7 +33,7 @@ pub(super) enum Problem {
 }
 
 impl SyntaxError {
-    pub(super) fn new(problem: Problem, source: &str, offset: usize) -> Self {
+    pub(super) fn new(problem: SyntaxProblem, source: &str, offset: usize) -> Self {
         let (before, after) = source.split_at(offset);
         let line = before.matches('\n').count() + 1;
         let column = last_line(before).chars().count() + 1;
@@ -41,7 +41,7 @@ impl SyntaxError {
         if after.chars().nth(EXCERPT_CHARS).is_some() {
             excerpt.push('…');
         }
-        Self(Box::new(Details { problem, offset, line, column, excerpt }))
+        Self(Box::new(SyntaxErrorDetails { problem, offset, line, column, excerpt }))
     }
 
     /// In bytes from the start of the source.
@@ -56,7 +56,7 @@ impl SyntaxError {
 
     /// The message with nothing of the source in it, for ads that may hold secrets.
     pub fn without_text(&self) -> String {
-        let Details { problem, line, column, .. } = &*self.0;
+        let SyntaxErrorDetails { problem, line, column, .. } = &*self.0;
         match line {
             1 => format!("{problem} at column {column}"),
             _ => format!("{problem} at line {line}, column {column}"),
@@ -102,7 +102,7 @@ impl fmt::Display for SyntaxError {
 
 impl std::error::Error for SyntaxError {}
 
-impl fmt::Display for Problem {
+impl fmt::Display for SyntaxProblem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Expected(what) => write!(f, "expected {what}"),

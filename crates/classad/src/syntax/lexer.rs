@@ -2,14 +2,14 @@
 
 use std::borrow::Cow;
 
-use super::Dialect;
-use super::error::Problem;
+use super::SyntaxDialect;
+use super::error::SyntaxProblem;
 use crate::limits;
-use crate::operator::Binary;
+use crate::operator::BinaryOperator;
 use crate::value::Value;
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Token<'a> {
+pub(super) enum ExprToken<'a> {
     Undefined,
     Error,
     Bool(bool),
@@ -17,13 +17,13 @@ pub(super) enum Token<'a> {
     Real(f64),
     Str(Cow<'a, str>),
     Name(Cow<'a, str>),
-    Operator(Binary),
+    Operator(BinaryOperator),
     And,
     Or,
     Elvis,
     /// Any other single byte; the parser knows which of them it wants.
     Mark(u8),
-    Bad(Problem),
+    Bad(SyntaxProblem),
     End,
 }
 
@@ -33,108 +33,108 @@ pub(crate) fn scalar(text: &str) -> Option<Value<'_>> {
         long if long.len() > limits::SOURCE_BYTES => None,
         [b'"', inner @ .., b'"'] => memchr::memchr2(b'"', 0, inner).is_none().then(|| text[1..text.len() - 1].into()),
         [b'0'..=b'9' | b'.', ..] | [b'-', b'0'..=b'9' | b'.', ..] => match number(text) {
-            (Token::Int(value), length) if length == text.len() => Some(Value::Int(value)),
-            (Token::Real(value), length) if length == text.len() => Some(Value::Real(value)),
+            (ExprToken::Int(value), length) if length == text.len() => Some(Value::Int(value)),
+            (ExprToken::Real(value), length) if length == text.len() => Some(Value::Real(value)),
             _ => None,
         },
         _ => match keyword(text)? {
-            Token::Bool(value) => Some(Value::Bool(value)),
-            Token::Undefined => Some(Value::Undefined),
-            Token::Error => Some(Value::Error),
+            ExprToken::Bool(value) => Some(Value::Bool(value)),
+            ExprToken::Undefined => Some(Value::Undefined),
+            ExprToken::Error => Some(Value::Error),
             _ => None,
         },
     }
 }
 
-pub(super) struct Lexer<'a> {
+pub(super) struct ExprLexer<'a> {
     source: &'a str,
     position: usize,
-    dialect: Dialect,
+    dialect: SyntaxDialect,
     /// After an operand, `-1` is a subtraction; anywhere else it is a number.
     after_operand: bool,
 }
 
-impl<'a> Lexer<'a> {
-    pub(super) fn new(source: &'a str, dialect: Dialect) -> Self {
+impl<'a> ExprLexer<'a> {
+    pub(super) fn new(source: &'a str, dialect: SyntaxDialect) -> Self {
         Self { source, position: 0, dialect, after_operand: false }
     }
 
     /// The next token, and the offset at which it starts.
-    pub(super) fn next(&mut self) -> (Token<'a>, usize) {
+    pub(super) fn next(&mut self) -> (ExprToken<'a>, usize) {
         if let Err(problem) = self.skip_blanks() {
-            return (Token::Bad(problem), self.position);
+            return (ExprToken::Bad(problem), self.position);
         }
         let start = self.position;
         let (token, length) = self.token(&self.source[start..]);
         self.position += length;
         self.after_operand = match token {
-            Token::Operator(_) | Token::And | Token::Or | Token::Elvis => false,
-            Token::Mark(mark) => b".)]}".contains(&mark),
+            ExprToken::Operator(_) | ExprToken::And | ExprToken::Or | ExprToken::Elvis => false,
+            ExprToken::Mark(mark) => b".)]}".contains(&mark),
             _ => true,
         };
         (token, start)
     }
 
-    fn skip_blanks(&mut self) -> Result<(), Problem> {
+    fn skip_blanks(&mut self) -> Result<(), SyntaxProblem> {
         loop {
             let rest = self.source[self.position..].trim_start_matches(is_space);
             self.position = self.source.len() - rest.len();
             self.position += match rest.as_bytes() {
                 [b'/', b'/', ..] => rest.find('\n').unwrap_or(rest.len()),
-                [b'/', b'*', ..] => rest[2..].find("*/").ok_or(Problem::Unclosed("comment"))? + 4,
+                [b'/', b'*', ..] => rest[2..].find("*/").ok_or(SyntaxProblem::Unclosed("comment"))? + 4,
                 _ => return Ok(()),
             };
         }
     }
 
-    fn token(&self, rest: &'a str) -> (Token<'a>, usize) {
-        let operator = |operator: Binary| (Token::Operator(operator), operator.symbol().len());
+    fn token(&self, rest: &'a str) -> (ExprToken<'a>, usize) {
+        let operator = |operator: BinaryOperator| (ExprToken::Operator(operator), operator.symbol().len());
         match rest.as_bytes() {
-            [] => (Token::End, 0),
+            [] => (ExprToken::End, 0),
             [b'0'..=b'9', ..] | [b'.', b'0'..=b'9', ..] => number(rest),
             [b'-', b'0'..=b'9', ..] | [b'-', b'.', b'0'..=b'9', ..] if !self.after_operand => number(rest),
             [b'a'..=b'z' | b'A'..=b'Z' | b'_', ..] => {
                 let word = &rest[..rest.bytes().take_while(|b| b.is_ascii_alphanumeric() || *b == b'_').count()];
-                (keyword(word).unwrap_or(Token::Name(word.into())), word.len())
+                (keyword(word).unwrap_or(ExprToken::Name(word.into())), word.len())
             }
             [quote @ (b'"' | b'\''), ..] => {
                 let quoted = match self.dialect {
-                    Dialect::Old => old_string(rest, *quote),
-                    Dialect::New => new_string(rest, *quote),
+                    SyntaxDialect::Old => old_string(rest, *quote),
+                    SyntaxDialect::New => new_string(rest, *quote),
                 };
                 match quoted {
-                    Ok((text, _)) if text.contains('\0') => (Token::Bad(Problem::Nul), 0),
-                    Ok((text, length)) if *quote == b'"' => (Token::Str(text), length),
-                    Ok((text, length)) => (Token::Name(text), length),
-                    Err(problem) => (Token::Bad(problem), 0),
+                    Ok((text, _)) if text.contains('\0') => (ExprToken::Bad(SyntaxProblem::Nul), 0),
+                    Ok((text, length)) if *quote == b'"' => (ExprToken::Str(text), length),
+                    Ok((text, length)) => (ExprToken::Name(text), length),
+                    Err(problem) => (ExprToken::Bad(problem), 0),
                 }
             }
             [b'?', ..] => match rest[1..].trim_start_matches(is_space).strip_prefix(':') {
-                Some(after) => (Token::Elvis, rest.len() - after.len()),
-                None => (Token::Mark(b'?'), 1),
+                Some(after) => (ExprToken::Elvis, rest.len() - after.len()),
+                None => (ExprToken::Mark(b'?'), 1),
             },
-            [b'&', b'&', ..] => (Token::And, 2),
-            [b'|', b'|', ..] => (Token::Or, 2),
-            [b'=', b'?', b'=', ..] => operator(Binary::Is),
-            [b'=', b'!', b'=', ..] => operator(Binary::Isnt),
-            [b'=', b'=', ..] => operator(Binary::Equal),
-            [b'!', b'=', ..] => operator(Binary::NotEqual),
-            [b'<', b'=', ..] => operator(Binary::LessOrEqual),
-            [b'<', b'<', ..] => operator(Binary::ShiftLeft),
-            [b'<', ..] => operator(Binary::Less),
-            [b'>', b'=', ..] => operator(Binary::GreaterOrEqual),
-            [b'>', b'>', b'>', ..] => operator(Binary::ShiftRightUnsigned),
-            [b'>', b'>', ..] => operator(Binary::ShiftRight),
-            [b'>', ..] => operator(Binary::Greater),
-            [b'+', ..] => operator(Binary::Add),
-            [b'-', ..] => operator(Binary::Subtract),
-            [b'*', ..] => operator(Binary::Multiply),
-            [b'/', ..] => operator(Binary::Divide),
-            [b'%', ..] => operator(Binary::Remainder),
-            [b'&', ..] => operator(Binary::BitAnd),
-            [b'|', ..] => operator(Binary::BitOr),
-            [b'^', ..] => operator(Binary::BitXor),
-            [mark, ..] => (Token::Mark(*mark), rest.ceil_char_boundary(1)),
+            [b'&', b'&', ..] => (ExprToken::And, 2),
+            [b'|', b'|', ..] => (ExprToken::Or, 2),
+            [b'=', b'?', b'=', ..] => operator(BinaryOperator::Is),
+            [b'=', b'!', b'=', ..] => operator(BinaryOperator::Isnt),
+            [b'=', b'=', ..] => operator(BinaryOperator::Equal),
+            [b'!', b'=', ..] => operator(BinaryOperator::NotEqual),
+            [b'<', b'=', ..] => operator(BinaryOperator::LessOrEqual),
+            [b'<', b'<', ..] => operator(BinaryOperator::ShiftLeft),
+            [b'<', ..] => operator(BinaryOperator::Less),
+            [b'>', b'=', ..] => operator(BinaryOperator::GreaterOrEqual),
+            [b'>', b'>', b'>', ..] => operator(BinaryOperator::ShiftRightUnsigned),
+            [b'>', b'>', ..] => operator(BinaryOperator::ShiftRight),
+            [b'>', ..] => operator(BinaryOperator::Greater),
+            [b'+', ..] => operator(BinaryOperator::Add),
+            [b'-', ..] => operator(BinaryOperator::Subtract),
+            [b'*', ..] => operator(BinaryOperator::Multiply),
+            [b'/', ..] => operator(BinaryOperator::Divide),
+            [b'%', ..] => operator(BinaryOperator::Remainder),
+            [b'&', ..] => operator(BinaryOperator::BitAnd),
+            [b'|', ..] => operator(BinaryOperator::BitOr),
+            [b'^', ..] => operator(BinaryOperator::BitXor),
+            [mark, ..] => (ExprToken::Mark(*mark), rest.ceil_char_boundary(1)),
         }
     }
 }
@@ -144,20 +144,20 @@ pub(crate) fn is_space(c: char) -> bool {
     matches!(c, ' ' | '\t'..='\r')
 }
 
-pub(super) fn keyword(word: &str) -> Option<Token<'static>> {
+pub(super) fn keyword(word: &str) -> Option<ExprToken<'static>> {
     let is = |keyword: &str| word.eq_ignore_ascii_case(keyword);
     Some(match word.len() {
-        2 if is("is") => Token::Operator(Binary::Is),
-        4 if is("true") => Token::Bool(true),
-        4 if is("isnt") => Token::Operator(Binary::Isnt),
-        5 if is("false") => Token::Bool(false),
-        5 if is("error") => Token::Error,
-        9 if is("undefined") => Token::Undefined,
+        2 if is("is") => ExprToken::Operator(BinaryOperator::Is),
+        4 if is("true") => ExprToken::Bool(true),
+        4 if is("isnt") => ExprToken::Operator(BinaryOperator::Isnt),
+        5 if is("false") => ExprToken::Bool(false),
+        5 if is("error") => ExprToken::Error,
+        9 if is("undefined") => ExprToken::Undefined,
         _ => return None,
     })
 }
 
-fn number(text: &str) -> (Token<'static>, usize) {
+fn number(text: &str) -> (ExprToken<'static>, usize) {
     let bytes = text.as_bytes();
     let digits = |from: usize| from + bytes[from..].iter().take_while(|b| b.is_ascii_digit()).count();
     let sign = usize::from(bytes[0] == b'-');
@@ -166,7 +166,7 @@ fn number(text: &str) -> (Token<'static>, usize) {
     if bytes.get(end) == Some(&b'.') {
         end = digits(whole + 1);
         if end == whole + 1 {
-            return (Token::Bad(Problem::Expected("a number with digits after its point")), 0);
+            return (ExprToken::Bad(SyntaxProblem::Expected("a number with digits after its point")), 0);
         }
     }
     if let Some(b'e' | b'E') = bytes.get(end) {
@@ -175,22 +175,22 @@ fn number(text: &str) -> (Token<'static>, usize) {
     let token = match &bytes[..end] {
         _ if end > whole => text[..end]
             .parse()
-            .map_or(Token::Bad(Problem::Expected("a number with digits in its exponent")), Token::Real),
-        [b'0', _, ..] => Token::Bad(Problem::LeadingZero),
+            .map_or(ExprToken::Bad(SyntaxProblem::Expected("a number with digits in its exponent")), ExprToken::Real),
+        [b'0', _, ..] => ExprToken::Bad(SyntaxProblem::LeadingZero),
         // HTCondor lets `-017` through, as a decimal, but not `-018`.
-        [b'-', b'0', rest @ ..] if rest.iter().any(|digit| *digit > b'7') => Token::Bad(Problem::LeadingZero),
+        [b'-', b'0', rest @ ..] if rest.iter().any(|digit| *digit > b'7') => ExprToken::Bad(SyntaxProblem::LeadingZero),
         // It reads an integer that does not fit as zero.
-        _ => Token::Int(text[..end].parse().unwrap_or(0)),
+        _ => ExprToken::Int(text[..end].parse().unwrap_or(0)),
     };
     (token, end)
 }
 
-fn unclosed(quote: u8) -> Problem {
-    Problem::Unclosed(if quote == b'"' { "string" } else { "quoted name" })
+fn unclosed(quote: u8) -> SyntaxProblem {
+    SyntaxProblem::Unclosed(if quote == b'"' { "string" } else { "quoted name" })
 }
 
 /// A backslash escapes a quote, unless that quote ends the line.
-fn old_string(source: &str, quote: u8) -> Result<(Cow<'_, str>, usize), Problem> {
+fn old_string(source: &str, quote: u8) -> Result<(Cow<'_, str>, usize), SyntaxProblem> {
     let bytes = source.as_bytes();
     let mut unescaped = String::new();
     let mut start = 1;
@@ -208,7 +208,7 @@ fn old_string(source: &str, quote: u8) -> Result<(Cow<'_, str>, usize), Problem>
 }
 
 /// As in C, strings with only space between them are one.
-fn new_string(source: &str, quote: u8) -> Result<(Cow<'_, str>, usize), Problem> {
+fn new_string(source: &str, quote: u8) -> Result<(Cow<'_, str>, usize), SyntaxProblem> {
     let mut text = Vec::new();
     let mut rest = &source.as_bytes()[1..];
     loop {

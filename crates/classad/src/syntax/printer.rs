@@ -2,19 +2,19 @@
 
 use std::fmt::{self, Write};
 
-use super::Dialect;
+use super::SyntaxDialect;
 use super::lexer::{CONTROLS, keyword};
-use crate::expr::{Expr, Node, Step, field_order};
+use crate::expr::{ChainStep, Expr, ExprNode, field_order};
 use crate::name::Name;
-use crate::number::Scientific;
-use crate::operator::{Binary, Unary};
-use crate::time::Interval;
-use crate::value::{Contents, ListValue, Members, NestedAd, Value};
+use crate::number::ScientificNotation;
+use crate::operator::{BinaryOperator, UnaryOperator};
+use crate::time::IntervalText;
+use crate::value::{ListMembers, ListValue, NestedAd, NestedAdContents, Value};
 use crate::{Binding, EvalScope};
 
 impl fmt::Display for Expr {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Printer::new(f, Dialect::Old).expr(self)
+        ExprPrinter::new(f, SyntaxDialect::Old).expr(self)
     }
 }
 
@@ -26,33 +26,33 @@ impl fmt::Debug for Expr {
 
 impl fmt::Display for Value<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Printer::new(f, Dialect::Old).value(self)
+        ExprPrinter::new(f, SyntaxDialect::Old).value(self)
     }
 }
 
 /// The old dialect parses back to what was printed. The new one is, byte for byte, what HTCondor's `unparse()` gives.
-pub(crate) struct Printer<'w> {
+pub(crate) struct ExprPrinter<'w> {
     out: &'w mut dyn Write,
-    dialect: Dialect,
+    dialect: SyntaxDialect,
     /// Whether what is being printed ends the text.
-    last: bool,
+    ends_text: bool,
     /// The margin, if the members of lists and records go on lines of their own.
     margin: Option<usize>,
 }
 
-struct Block {
+struct BlockStyle {
     open: &'static str,
     separator: &'static str,
     close: &'static str,
     indent: usize,
 }
 
-const LIST: &Block = &Block { open: "{ ", separator: ",", close: " }", indent: 3 };
-const RECORD: &Block = &Block { open: "[ ", separator: "; ", close: " ]", indent: 4 };
+const LIST: &BlockStyle = &BlockStyle { open: "{ ", separator: ",", close: " }", indent: 3 };
+const RECORD: &BlockStyle = &BlockStyle { open: "[ ", separator: "; ", close: " ]", indent: 4 };
 
-impl<'w> Printer<'w> {
-    pub(crate) fn new(out: &'w mut dyn Write, dialect: Dialect) -> Self {
-        Self { out, dialect, last: true, margin: None }
+impl<'w> ExprPrinter<'w> {
+    pub(crate) fn new(out: &'w mut dyn Write, dialect: SyntaxDialect) -> Self {
+        Self { out, dialect, ends_text: true, margin: None }
     }
 
     pub(crate) fn indented(&mut self) -> &mut Self {
@@ -62,25 +62,25 @@ impl<'w> Printer<'w> {
 
     pub(crate) fn expr(&mut self, expr: &Expr) -> fmt::Result {
         match &expr.0 {
-            Node::Parenthesized(inner) => self.bracketed("(", [&**inner], "", ")", Self::expr),
-            Node::Unary(operator, operand) => self.unary(*operator, operand),
-            Node::Chain(chain) => self.chain(&chain.first, &chain.steps),
-            Node::And(operands) => self.separated(operands, " && ", Self::expr),
-            Node::Or(operands) => self.separated(operands, " || ", Self::expr),
-            Node::Conditional(operands) => self.conditional(operands),
-            Node::Call(call) => {
+            ExprNode::Parenthesized(inner) => self.bracketed("(", [&**inner], "", ")", Self::expr),
+            ExprNode::Unary(operator, operand) => self.unary(*operator, operand),
+            ExprNode::Chain(chain) => self.chain(&chain.first, &chain.steps),
+            ExprNode::And(operands) => self.separated(operands, " && ", Self::expr),
+            ExprNode::Or(operands) => self.separated(operands, " || ", Self::expr),
+            ExprNode::Conditional(operands) => self.conditional(operands),
+            ExprNode::Call(call) => {
                 self.name(&call.name).and_then(|()| self.bracketed("(", &call.arguments, ",", ")", Self::expr))
             }
-            Node::List(members) => self.block(LIST, members.iter(), Self::expr),
-            Node::Record(fields) => self.fields(fields),
+            ExprNode::List(members) => self.block(LIST, members.iter(), Self::expr),
+            ExprNode::Record(fields) => self.fields(fields),
             _ => self.leaf(expr),
         }
     }
 
     pub(crate) fn value(&mut self, value: &Value<'_>) -> fmt::Result {
         match value {
-            Value::List(ListValue(Members::Written(members, _))) => self.block(LIST, members.iter(), Self::expr),
-            Value::List(ListValue(Members::Built(members))) => self.block(LIST, members.iter(), Self::value),
+            Value::List(ListValue(ListMembers::Written(members, _))) => self.block(LIST, members.iter(), Self::expr),
+            Value::List(ListValue(ListMembers::Built(members))) => self.block(LIST, members.iter(), Self::value),
             Value::Record(record) => self.record(record),
             _ => self.scalar(value),
         }
@@ -88,10 +88,10 @@ impl<'w> Printer<'w> {
 
     fn leaf(&mut self, expr: &Expr) -> fmt::Result {
         match &expr.0 {
-            Node::Attribute(name, _) => self.name(name),
-            Node::Scoped(scoped) => self.name(&scoped.scope).and_then(|()| self.selection(&scoped.name)),
-            Node::Absolute(name) => self.out.write_char('.').and_then(|()| self.name(name)),
-            Node::RelTime(seconds) => self.scalar(&Value::RelTime(*seconds)),
+            ExprNode::Attribute(name, _) => self.name(name),
+            ExprNode::Scoped(scoped) => self.name(&scoped.scope).and_then(|()| self.selection(&scoped.name)),
+            ExprNode::Absolute(name) => self.out.write_char('.').and_then(|()| self.name(name)),
+            ExprNode::RelTime(seconds) => self.scalar(&Value::RelTime(*seconds)),
             _ => expr.as_literal().map_or(Ok(()), |value| self.scalar(&value)),
         }
     }
@@ -105,29 +105,29 @@ impl<'w> Printer<'w> {
             Value::Real(value) => self.real(*value),
             Value::Str(text) => self.string(text),
             Value::AbsTime(time) => write!(self.out, "absTime(\"{time}\")"),
-            Value::RelTime(seconds) => write!(self.out, "relTime(\"{}\")", Interval(*seconds)),
+            Value::RelTime(seconds) => write!(self.out, "relTime(\"{}\")", IntervalText(*seconds)),
             Value::List(_) | Value::Record(_) => self.value(value),
         }
     }
 
     fn real(&mut self, value: f64) -> fmt::Result {
         if !value.is_finite() {
-            write!(self.out, "real(\"{}\")", Scientific(value))
-        } else if self.dialect == Dialect::Old || value == 0.0 {
+            write!(self.out, "real(\"{}\")", ScientificNotation(value))
+        } else if self.dialect == SyntaxDialect::Old || value == 0.0 {
             write!(self.out, "{value:?}")
         } else {
-            write!(self.out, "{}", Scientific(value))
+            write!(self.out, "{}", ScientificNotation(value))
         }
     }
 
     /// Old syntax has no literal for a quote before a newline, nor for a final backslash in the middle of a line.
     /// Printed plainly they would end the string in the wrong place, so they become calls that give the same value.
     fn string(&mut self, text: &str) -> fmt::Result {
-        if self.dialect == Dialect::New {
+        if self.dialect == SyntaxDialect::New {
             self.quoted(text, '"')
         } else if text.contains("\"\n") {
             self.bracketed("strcat(", text.split_inclusive('"'), ",", ")", Self::string)
-        } else if text.ends_with('\\') && !self.last {
+        } else if text.ends_with('\\') && !self.ends_text {
             self.out.write_str("substr(")?;
             self.quoted(&format!("{text} "), '"')?;
             self.out.write_str(",0,-1)")
@@ -143,8 +143,8 @@ impl<'w> Printer<'w> {
                 write!(self.out, "\\{quote}")?;
             }
             match self.dialect {
-                Dialect::Old => self.out.write_str(piece)?,
-                Dialect::New => crate::bytes_from_text(piece).iter().try_for_each(|byte| self.escaped(*byte))?,
+                SyntaxDialect::Old => self.out.write_str(piece)?,
+                SyntaxDialect::New => crate::bytes_from_text(piece).iter().try_for_each(|byte| self.escaped(*byte))?,
             }
         }
         self.out.write_char(quote)
@@ -163,53 +163,53 @@ impl<'w> Printer<'w> {
         let plain = text.starts_with(|c: char| !c.is_ascii_digit())
             && text.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
             && keyword(text).is_none()
-            && !(self.dialect == Dialect::New && name.is("parent"));
+            && !(self.dialect == SyntaxDialect::New && name.is("parent"));
         if plain { self.out.write_str(text) } else { self.quoted(text, '\'') }
     }
 
     pub(crate) fn selection(&mut self, name: &Name) -> fmt::Result {
         self.out.write_char('.')?;
         match self.dialect {
-            Dialect::Old => self.name(name),
-            Dialect::New => self.out.write_str(name.as_str()),
+            SyntaxDialect::Old => self.name(name),
+            SyntaxDialect::New => self.out.write_str(name.as_str()),
         }
     }
 
-    fn unary(&mut self, operator: Unary, operand: &Expr) -> fmt::Result {
-        let leading = if let Node::Chain(chain) = &operand.0 { &chain.first } else { operand };
+    fn unary(&mut self, operator: UnaryOperator, operand: &Expr) -> fmt::Result {
+        let leading = if let ExprNode::Chain(chain) = &operand.0 { &chain.first } else { operand };
         // `-1` is a literal, which binds more tightly than the operator in `- 1`.
-        let apart = operator == Unary::Minus && matches!(leading.0, Node::Int(_) | Node::Real(_));
+        let apart = operator == UnaryOperator::Minus && matches!(leading.0, ExprNode::Int(_) | ExprNode::Real(_));
         match self.dialect {
-            Dialect::New => write!(self.out, " {}", operator.symbol()),
-            Dialect::Old => write!(self.out, "{}{}", operator.symbol(), if apart { " " } else { "" }),
+            SyntaxDialect::New => write!(self.out, " {}", operator.symbol()),
+            SyntaxDialect::Old => write!(self.out, "{}{}", operator.symbol(), if apart { " " } else { "" }),
         }?;
         self.expr(operand)
     }
 
-    pub(crate) fn chain(&mut self, first: &Expr, steps: &[Step]) -> fmt::Result {
-        let last = std::mem::replace(&mut self.last, false);
+    pub(crate) fn chain(&mut self, first: &Expr, steps: &[ChainStep]) -> fmt::Result {
+        let ends_text = std::mem::replace(&mut self.ends_text, false);
         self.expr(first)?;
-        let mut after_integer = matches!(first.0, Node::Int(_));
+        let mut after_integer = matches!(first.0, ExprNode::Int(_));
         for (index, step) in steps.iter().enumerate() {
-            self.last = last && index + 1 == steps.len();
+            self.ends_text = ends_text && index + 1 == steps.len();
             self.step(step, std::mem::take(&mut after_integer))?;
         }
-        self.last = last;
+        self.ends_text = ends_text;
         Ok(())
     }
 
-    fn step(&mut self, step: &Step, after_integer: bool) -> fmt::Result {
+    fn step(&mut self, step: &ChainStep, after_integer: bool) -> fmt::Result {
         let (symbol, operand) = match step {
             // `1.a` would read as a broken real.
-            Step::Select(name) if after_integer && self.dialect == Dialect::Old => {
+            ChainStep::Select(name) if after_integer && self.dialect == SyntaxDialect::Old => {
                 return self.out.write_char(' ').and_then(|()| self.selection(name));
             }
-            Step::Select(name) => return self.selection(name),
-            Step::Index(index) => return self.bracketed("[", [index], "", "]", Self::expr),
-            Step::Default(fallback) => ("?:", fallback),
-            Step::Binary(Binary::Is, operand) if self.dialect == Dialect::New => ("is", operand),
-            Step::Binary(Binary::Isnt, operand) if self.dialect == Dialect::New => ("isnt", operand),
-            Step::Binary(operator, operand) => (operator.symbol(), operand),
+            ChainStep::Select(name) => return self.selection(name),
+            ChainStep::Index(index) => return self.bracketed("[", [index], "", "]", Self::expr),
+            ChainStep::Default(fallback) => ("?:", fallback),
+            ChainStep::Binary(BinaryOperator::Is, operand) if self.dialect == SyntaxDialect::New => ("is", operand),
+            ChainStep::Binary(BinaryOperator::Isnt, operand) if self.dialect == SyntaxDialect::New => ("isnt", operand),
+            ChainStep::Binary(operator, operand) => (operator.symbol(), operand),
         };
         write!(self.out, " {symbol} ")?;
         self.expr(operand)
@@ -222,8 +222,8 @@ impl<'w> Printer<'w> {
 
     fn record(&mut self, record: &NestedAd<'_>) -> fmt::Result {
         match record.contents() {
-            Contents::Fields(fields) => self.fields(fields),
-            Contents::Ad(ad) => self.ad(ad),
+            NestedAdContents::Fields(fields) => self.fields(fields),
+            NestedAdContents::Ad(ad) => self.ad(ad),
         }
     }
 
@@ -253,7 +253,7 @@ impl<'w> Printer<'w> {
 
     fn block<T>(
         &mut self,
-        block: &Block,
+        block: &BlockStyle,
         items: impl IntoIterator<Item = T>,
         print: impl Fn(&mut Self, T) -> fmt::Result,
     ) -> fmt::Result {
@@ -280,10 +280,10 @@ impl<'w> Printer<'w> {
         close: &str,
         print: impl Fn(&mut Self, T) -> fmt::Result,
     ) -> fmt::Result {
-        let last = std::mem::replace(&mut self.last, false);
+        let ends_text = std::mem::replace(&mut self.ends_text, false);
         self.out.write_str(open)?;
         self.separated(items, separator, print)?;
-        self.last = last;
+        self.ends_text = ends_text;
         self.out.write_str(close)
     }
 
@@ -293,11 +293,11 @@ impl<'w> Printer<'w> {
         separator: &str,
         print: impl Fn(&mut Self, T) -> fmt::Result,
     ) -> fmt::Result {
-        let last = self.last;
+        let ends_text = self.ends_text;
         let mut items = items.into_iter().peekable();
         while let Some(item) = items.next() {
             let more = items.peek().is_some();
-            self.last = last && !more;
+            self.ends_text = ends_text && !more;
             print(self, item)?;
             if more {
                 self.out.write_str(separator)?;

@@ -18,17 +18,17 @@ pub(crate) fn source() -> impl Strategy<Value = String> {
     let leaves = r#"0 1 -7 2.5 -1e300 true undefined error "" "A" "x\"y" "a\b" a b MY.a target.b .a 'is' 'a-b' MY"#;
     words(leaves).prop_map(str::to_owned).prop_recursive(4, 32, 3, |inner| {
         let operator = words("+ - * / % < <= > >= == != =?= isnt && && || & | ^ << >> >>>");
-        let shape = words("(@) -@ !@ ~@ @?@:@ (@)?:(@) (@)[@] (@).a {} {@,@} [] [a=@;B=@] size(@) strcat(@,@)");
+        let template = words("(@) -@ !@ ~@ @?@:@ (@)?:(@) (@)[@] (@).a {} {@,@} [] [a=@;B=@] size(@) strcat(@,@)");
         prop_oneof![
             (inner.clone(), operator, inner.clone()).prop_map(|(a, operator, b)| format!("{a} {operator} {b}")),
-            (shape, [inner.clone(), inner.clone(), inner]).prop_map(|(shape, parts)| parts
+            (template, [inner.clone(), inner.clone(), inner]).prop_map(|(template, parts)| parts
                 .iter()
-                .fold(shape.to_owned(), |text, part| text.replacen('@', part, 1))),
+                .fold(template.to_owned(), |text, part| text.replacen('@', part, 1))),
         ]
     })
 }
 
-fn jumble(pieces: &'static str, most: usize) -> impl Strategy<Value = String> {
+fn random_text(pieces: &'static str, most: usize) -> impl Strategy<Value = String> {
     prop::collection::vec(words(pieces), 0..most).prop_map(|pieces| pieces.concat().replace('_', " "))
 }
 
@@ -42,7 +42,7 @@ proptest! {
     }
 
     #[test]
-    fn any_text_parses_or_is_pointed_at(text in jumble("( ) [ ] { } , ; . ? : = ! - \" ' \\ / * a e 0 1 é \0 \n _ is", 12)) {
+    fn any_text_parses_or_is_pointed_at(text in random_text("( ) [ ] { } , ; . ? : = ! - \" ' \\ / * a e 0 1 é \0 \n _ is", 12)) {
         for parsed in [Expr::parse(&text), Expr::parse_new(&text)] {
             match parsed {
                 Ok(expr) => prop_assert!(!expr.eval(&EvalContext::new(NOW)).to_string().is_empty()),
@@ -55,7 +55,7 @@ proptest! {
     }
 
     #[test]
-    fn the_scalar_path_agrees_with_the_parser(text in jumble("- . 0 1 8 9223372036854775808 e + \" \" \\ \0 \n TRUE error is _", 5)) {
+    fn the_scalar_path_agrees_with_the_parser(text in random_text("- . 0 1 8 9223372036854775808 e + \" \" \\ \0 \n TRUE error is _", 5)) {
         if let Some(value) = Value::literal(&text) {
             let expr = Expr::parse(&text).unwrap();
             prop_assert_eq!(expr.as_literal(), Some(value));
@@ -63,7 +63,7 @@ proptest! {
     }
 
     #[test]
-    fn any_string_survives_printing(text in jumble("\" \\ \n a _", 8), real in any::<f64>()) {
+    fn any_string_survives_printing(text in random_text("\" \\ \n a _", 8), real in any::<f64>()) {
         let list: Value<'_> = [text.as_str().into(), real.into()].into_iter().collect();
         let cases = [
             (Value::from(text.as_str()).to_string(), Value::from(text.as_str())),

@@ -18,7 +18,7 @@ fn read(mut bytes: &[u8], count: usize) -> io::Result<Vec<Ad>> {
 }
 
 /// Each ad is an edit of the one before it, or starts afresh.
-fn family() -> impl Strategy<Value = Vec<Ad>> {
+fn edit_history() -> impl Strategy<Value = Vec<Ad>> {
     let text = prop_oneof!["[1-3]", "\"[aé]{0,70}\"", "A[0-9] \\+ 1"];
     let changes = prop::collection::vec((0..90, prop::option::weighted(0.8, text)), 0..60);
     prop::collection::vec((prop::bool::weighted(0.2), changes), 1..6).prop_map(|steps| {
@@ -41,15 +41,15 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(5), cases: 200, ..ProptestConfig::default() })]
 
     #[test]
-    fn ads_come_back_with_their_text_and_their_sharing(ads in family()) {
+    fn ads_come_back_with_their_text_and_their_sharing(ads in edit_history()) {
         let back = read(&written(&ads), ads.len()).unwrap();
         let texts = |ads: &[Ad]| ads.iter().map(Ad::to_string).collect::<Vec<_>>();
-        let kin = |ads: &[Ad]| ads.windows(2).map(|two| Arc::ptr_eq(&two[0].0.base, &two[1].0.base)).collect::<Vec<_>>();
-        prop_assert_eq!((texts(&back), kin(&back)), (texts(&ads), kin(&ads)));
+        let shares_base = |ads: &[Ad]| ads.windows(2).map(|two| Arc::ptr_eq(&two[0].0.base, &two[1].0.base)).collect::<Vec<_>>();
+        prop_assert_eq!((texts(&back), shares_base(&back)), (texts(&ads), shares_base(&ads)));
     }
 
     #[test]
-    fn damaged_bytes_give_an_error_or_sound_ads(ads in family(), at: prop::sample::Index, byte: u8) {
+    fn damaged_bytes_give_an_error_or_sound_ads(ads in edit_history(), at: prop::sample::Index, byte: u8) {
         let mut bytes = written(&ads);
         let at = at.index(bytes.len());
         prop_assert!(read(&bytes[..at], ads.len()).is_err());

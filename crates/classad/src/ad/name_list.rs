@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use crate::Name;
 use crate::intern::{self, Interner};
 
-pub(super) struct Shape {
+pub(super) struct NameList {
     names: Box<[Name]>,
     /// Open addressing; each entry is a position in `names`.
     index: Box<[u16]>,
@@ -16,38 +16,38 @@ pub(super) struct Shape {
 
 const VACANT: u16 = u16::MAX;
 
-static SHAPES: Interner<Shape> = Interner::new();
+static NAME_LISTS: Interner<NameList> = Interner::new();
 
-impl Shape {
+impl NameList {
     /// `None` if a name occurs twice. There must be fewer than 65,535 names.
     pub(super) fn of<'a>(names: impl ExactSizeIterator<Item = &'a str> + Clone) -> Option<Arc<Self>> {
         let hash = names.clone().fold(intern::hash(b""), |all, name| {
             (all.rotate_left(23) ^ intern::hash(name.as_bytes())).wrapping_mul(0x9e37_79b9_7f4a_7c15)
         });
-        if let Some(known) = SHAPES.find(hash, |known| known.names.iter().map(Name::as_str).eq(names.clone())) {
+        if let Some(known) = NAME_LISTS.find(hash, |known| known.names.iter().map(Name::as_str).eq(names.clone())) {
             return Some(known);
         }
         let names: Box<[Name]> = names.map(Name::new).collect();
         let mut index = vec![VACANT; (names.len() * 3 / 2 + 1).next_power_of_two()].into_boxed_slice();
         let mask = index.len() - 1;
         for (position, name) in names.iter().enumerate() {
-            let mut at = name.folded_hash() as usize & mask;
-            while index[at] != VACANT {
-                if names[usize::from(index[at])] == *name {
+            let mut bucket = name.folded_hash() as usize & mask;
+            while index[bucket] != VACANT {
+                if names[usize::from(index[bucket])] == *name {
                     return None;
                 }
-                at = (at + 1) & mask;
+                bucket = (bucket + 1) & mask;
             }
-            index[at] = position as u16;
+            index[bucket] = position as u16;
         }
-        Some(SHAPES.add(hash, Self { names, index, hash }))
+        Some(NAME_LISTS.add(hash, Self { names, index, hash }))
     }
 
     /// Keeps a short one for a while. Every job's ad passes through the same dozen, and each would else be made anew.
     pub(super) fn keep(self: &Arc<Self>) {
-        static KEPT: [Mutex<Option<Arc<Shape>>>; 256] = [const { Mutex::new(None) }; 256];
+        static RECENT: [Mutex<Option<Arc<NameList>>>; 256] = [const { Mutex::new(None) }; 256];
         if self.names.len() <= 128 {
-            KEPT[(self.hash >> 56) as usize].lock().replace(self.clone());
+            RECENT[(self.hash >> 56) as usize].lock().replace(self.clone());
         }
     }
 
@@ -55,17 +55,17 @@ impl Shape {
         &self.names
     }
 
-    pub(super) fn find(&self, folded_hash: u64, is_it: impl Fn(&Name) -> bool) -> Option<(usize, &Name)> {
+    pub(super) fn find(&self, folded_hash: u64, is_wanted: impl Fn(&Name) -> bool) -> Option<(usize, &Name)> {
         let mask = self.index.len() - 1;
-        let mut at = folded_hash as usize & mask;
+        let mut bucket = folded_hash as usize & mask;
         loop {
             // The index always has a vacancy, and that is past the end of `names`.
-            let position = usize::from(self.index[at]);
+            let position = usize::from(self.index[bucket]);
             let name = self.names.get(position)?;
-            if name.folded_hash() == folded_hash && is_it(name) {
+            if name.folded_hash() == folded_hash && is_wanted(name) {
                 return Some((position, name));
             }
-            at = (at + 1) & mask;
+            bucket = (bucket + 1) & mask;
         }
     }
 
@@ -74,8 +74,8 @@ impl Shape {
     }
 }
 
-impl Drop for Shape {
+impl Drop for NameList {
     fn drop(&mut self) {
-        SHAPES.forget(self.hash, self);
+        NAME_LISTS.forget(self.hash, self);
     }
 }

@@ -3,58 +3,58 @@
 use std::hint::black_box;
 use std::sync::Arc;
 
-use super::shared::{Parsed, Shared};
+use super::interned_value::{InternedValue, ParsedExpr};
 use crate::Value;
 
 /// Scalars up to this length cost less to repeat than to share.
-const INLINE: usize = 63;
+const MAX_INLINE_BYTES: usize = 63;
 /// What the number in a code can count to. Scalars that would start later in a row are shared instead.
-const NUMBERS: usize = 1 << 14;
+const CODE_RANGE: usize = 1 << 14;
 /// A third of a slot's values are pieces of this.
 const FREQUENT_TEXT: &str = "truefalseundefined0.01";
 
 /// Tags. One below them all is the length of a piece of the row's text.
 const FREQUENT: u8 = 64;
 const REMOVED: u8 = 95;
-const SHARED: u8 = 96;
+const INTERNED: u8 = 96;
 
 #[derive(Default)]
-pub(super) struct Cells {
+pub(super) struct PackedValues {
     /// The short values, and then the codes from the last to the first.
     packed: Box<str>,
-    shared: Box<[Arc<Shared>]>,
+    interned: Box<[Arc<InternedValue>]>,
 }
 
 /// A tag and a number, in ASCII so that they may stand in a `str`.
 #[derive(Clone, Copy)]
-pub(super) struct Code([u8; 3]);
+pub(super) struct ValueCode([u8; 3]);
 
 #[derive(Clone, Copy)]
-pub(super) enum Cell<'a> {
+pub(super) enum StoredValue<'a> {
     Inline(&'a str),
-    Shared(&'a Arc<Shared>),
+    Interned(&'a Arc<InternedValue>),
 }
 
 /// What a new cell is made from.
 #[derive(Clone, Copy)]
-pub(super) enum Source<'a> {
+pub(super) enum ValueToPack<'a> {
     Text(&'a str),
-    Cell(Cell<'a>),
+    Stored(StoredValue<'a>),
     Removed,
 }
 
-struct Packer {
+struct ValuePacker {
     text: String,
-    shared: Vec<Arc<Shared>>,
+    interned: Vec<Arc<InternedValue>>,
 }
 
-impl Cells {
+impl PackedValues {
     /// An error gives the index of the text that does not parse, and why.
-    pub(super) fn pack<'a>(sources: impl Iterator<Item = Source<'a>>) -> Result<Self, (usize, String)> {
+    pub(super) fn pack<'a>(sources: impl Iterator<Item = ValueToPack<'a>>) -> Result<Self, (usize, String)> {
         let count = sources.size_hint().0;
         let text = String::with_capacity(count * 16);
-        let shared = Vec::with_capacity(count / 4);
-        let mut packer = Packer { text, shared };
+        let interned = Vec::with_capacity(count / 4);
+        let mut packer = ValuePacker { text, interned };
         let mut codes = Vec::with_capacity(count);
         for source in sources {
             codes.push(packer.add(source).map_err(|why| (codes.len(), why))?.0);
@@ -64,9 +64,10 @@ impl Cells {
     }
 
     /// A copy of this row of `count` values, with some that were removed filled in. `None` if a text does not parse.
-    pub(super) fn filled(&self, count: usize, gaps: &[(usize, Source)]) -> Option<Self> {
-        let (text, codes) = self.packed.split_at(self.packed.len() - count * size_of::<Code>());
-        let mut packer = Packer { text: String::with_capacity(text.len() + 256), shared: self.shared.to_vec() };
+    pub(super) fn with_filled(&self, count: usize, gaps: &[(usize, ValueToPack)]) -> Option<Self> {
+        let (text, codes) = self.packed.split_at(self.packed.len() - count * size_of::<ValueCode>());
+        let mut packer =
+            ValuePacker { text: String::with_capacity(text.len() + 256), interned: self.interned.to_vec() };
         packer.text.push_str(text);
         let mut codes = codes.as_bytes().as_chunks().0.to_vec();
         for &(index, source) in gaps {
@@ -77,37 +78,39 @@ impl Cells {
 
     /// `None` for an attribute that was removed.
     #[inline(always)]
-    pub(super) fn get(&self, index: usize) -> Option<Cell<'_>> {
-        self.cell(self.code(index))
+    pub(super) fn get(&self, index: usize) -> Option<StoredValue<'_>> {
+        self.decode(self.code(index))
     }
 
     #[inline(always)]
-    pub(super) fn code(&self, index: usize) -> Code {
+    pub(super) fn code(&self, index: usize) -> ValueCode {
         let codes = self.packed.as_bytes().as_rchunks().1;
-        Code(codes[codes.len() - 1 - index])
+        ValueCode(codes[codes.len() - 1 - index])
     }
 
     #[inline(always)]
-    pub(super) fn cell(&self, code: Code) -> Option<Cell<'_>> {
+    pub(super) fn decode(&self, code: ValueCode) -> Option<StoredValue<'_>> {
         let (tag, number) = code.parts();
         if tag >= REMOVED {
-            return Some(Cell::Shared(&self.shared[usize::from(tag.checked_sub(SHARED)?) * NUMBERS + number]));
+            return Some(StoredValue::Interned(
+                &self.interned[usize::from(tag.checked_sub(INTERNED)?) * CODE_RANGE + number],
+            ));
         }
         let text = if tag < FREQUENT { &*self.packed } else { FREQUENT_TEXT };
-        Some(Cell::Inline(&text[number..number + usize::from(tag % FREQUENT)]))
+        Some(StoredValue::Inline(&text[number..number + usize::from(tag % FREQUENT)]))
     }
 
-    /// As [`Cells::get`], for comparing many texts.
+    /// As [`PackedValues::get`], for comparing many texts.
     #[inline(always)]
     pub(super) fn texts<'a>(&'a self) -> impl Fn(usize) -> Option<&'a [u8]> {
         let packed = self.packed.as_bytes();
-        let shared = &*self.shared;
+        let interned = &*self.interned;
         let codes: &[[u8; 3]] = packed.as_rchunks().1;
         #[inline(always)]
         move |index| {
-            let (tag, number) = Code(codes[codes.len() - 1 - index]).parts();
+            let (tag, number) = ValueCode(codes[codes.len() - 1 - index]).parts();
             if tag >= REMOVED {
-                return Some(shared[usize::from(tag.checked_sub(SHARED)?) * NUMBERS + number].text().as_bytes());
+                return Some(interned[usize::from(tag.checked_sub(INTERNED)?) * CODE_RANGE + number].text().as_bytes());
             }
             let text = if tag < FREQUENT { packed } else { FREQUENT_TEXT.as_bytes() };
             text.get(number..number + usize::from(tag % FREQUENT))
@@ -119,9 +122,9 @@ impl Cells {
         warm(&self.packed);
     }
 
-    pub(super) fn warm_shared(&self) {
-        black_box(self.shared.iter().map(|value| value.text().len()).sum::<usize>());
-        self.shared.iter().for_each(|value| warm(value.text()));
+    pub(super) fn warm_interned(&self) {
+        black_box(self.interned.iter().map(|value| value.text().len()).sum::<usize>());
+        self.interned.iter().for_each(|value| warm(value.text()));
     }
 }
 
@@ -131,40 +134,46 @@ fn warm(text: &str) {
     black_box(text.as_bytes().chunks(64).take(256).fold(0, |all, line| all ^ line[0]));
 }
 
-impl Packer {
+impl ValuePacker {
     #[inline(always)]
-    fn add(&mut self, source: Source) -> Result<Code, String> {
-        let has_room = self.text.len() < NUMBERS;
+    fn add(&mut self, source: ValueToPack) -> Result<ValueCode, String> {
+        let has_room = self.text.len() < CODE_RANGE;
         Ok(match source {
-            Source::Removed => Code::new(REMOVED, 0),
-            Source::Cell(Cell::Shared(value)) => self.share(value.clone()),
-            Source::Cell(Cell::Inline(piece)) | Source::Text(piece) if let Some(code) = frequent(piece) => code,
-            Source::Cell(Cell::Inline(piece)) if has_room => self.inline(piece),
-            Source::Text(piece) if has_room && is_inline(piece) => self.inline(piece),
-            Source::Cell(Cell::Inline(piece)) | Source::Text(piece) => self.share(Shared::of(piece)?),
+            ValueToPack::Removed => ValueCode::new(REMOVED, 0),
+            ValueToPack::Stored(StoredValue::Interned(value)) => self.add_interned(value.clone()),
+            ValueToPack::Stored(StoredValue::Inline(piece)) | ValueToPack::Text(piece)
+                if let Some(code) = frequent_code(piece) =>
+            {
+                code
+            }
+            ValueToPack::Stored(StoredValue::Inline(piece)) if has_room => self.add_inline(piece),
+            ValueToPack::Text(piece) if has_room && is_inline(piece) => self.add_inline(piece),
+            ValueToPack::Stored(StoredValue::Inline(piece)) | ValueToPack::Text(piece) => {
+                self.add_interned(InternedValue::of(piece)?)
+            }
         })
     }
 
     #[inline(always)]
-    fn inline(&mut self, piece: &str) -> Code {
+    fn add_inline(&mut self, piece: &str) -> ValueCode {
         self.text.push_str(piece);
-        Code::new(piece.len() as u8, self.text.len() - piece.len())
+        ValueCode::new(piece.len() as u8, self.text.len() - piece.len())
     }
 
-    fn share(&mut self, value: Arc<Shared>) -> Code {
-        let index = self.shared.len();
-        self.shared.push(value);
-        Code::new(SHARED + (index / NUMBERS) as u8, index)
+    fn add_interned(&mut self, value: Arc<InternedValue>) -> ValueCode {
+        let index = self.interned.len();
+        self.interned.push(value);
+        ValueCode::new(INTERNED + (index / CODE_RANGE) as u8, index)
     }
 
-    fn finish(mut self, codes: &[[u8; 3]]) -> Cells {
+    fn finish(mut self, codes: &[[u8; 3]]) -> PackedValues {
         let codes = str::from_utf8(codes.as_flattened()).expect("codes are ASCII");
         // Copied, not shrunk in place: the tail that shrinking frees is too small for the allocator to reuse.
-        Cells { packed: [&self.text, codes].concat().into(), shared: self.shared.drain(..).collect() }
+        PackedValues { packed: [&self.text, codes].concat().into(), interned: self.interned.drain(..).collect() }
     }
 }
 
-impl Code {
+impl ValueCode {
     fn new(tag: u8, number: usize) -> Self {
         Self([tag, (number >> 7) as u8 & 127, number as u8 & 127])
     }
@@ -176,7 +185,7 @@ impl Code {
 }
 
 #[inline]
-fn frequent(piece: &str) -> Option<Code> {
+fn frequent_code(piece: &str) -> Option<ValueCode> {
     let start = match piece {
         "true" => 0,
         "false" => 4,
@@ -185,26 +194,26 @@ fn frequent(piece: &str) -> Option<Code> {
         "1" => 21,
         _ => return None,
     };
-    Some(Code::new(FREQUENT + piece.len() as u8, start))
+    Some(ValueCode::new(FREQUENT + piece.len() as u8, start))
 }
 
 fn is_inline(text: &str) -> bool {
-    text.len() <= INLINE && Value::literal(text).is_some()
+    text.len() <= MAX_INLINE_BYTES && Value::literal(text).is_some()
 }
 
-impl<'a> Cell<'a> {
+impl<'a> StoredValue<'a> {
     #[inline]
     pub(super) fn text(self) -> &'a str {
         match self {
             Self::Inline(text) => text,
-            Self::Shared(shared) => shared.text(),
+            Self::Interned(interned) => interned.text(),
         }
     }
 
-    pub(super) fn parsed(self) -> Option<&'a Parsed> {
+    pub(super) fn parsed(self) -> Option<&'a ParsedExpr> {
         match self {
             Self::Inline(_) => None,
-            Self::Shared(shared) => shared.parsed(),
+            Self::Interned(interned) => interned.parsed(),
         }
     }
 }

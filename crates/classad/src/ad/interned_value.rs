@@ -6,27 +6,27 @@ use std::sync::{Arc, OnceLock};
 use crate::intern::{self, Interner};
 use crate::{Expr, Name, ReferenceScope, Value};
 
-pub(super) struct Shared {
+pub(super) struct InternedValue {
     text: Box<str>,
     /// `None` for a scalar.
-    parsed: OnceLock<Option<Box<Parsed>>>,
+    parsed: OnceLock<Option<Box<ParsedExpr>>>,
 }
 
-pub(super) struct Parsed {
+pub(super) struct ParsedExpr {
     pub(super) expr: Expr,
     pub(super) own_references: Box<[Name]>,
 }
 
-static VALUES: Interner<Shared> = Interner::new();
+static VALUES: Interner<InternedValue> = Interner::new();
 
-impl Shared {
+impl InternedValue {
     /// The error says what is wrong without quoting the text, which may be a secret.
     pub(super) fn of(text: &str) -> Result<Arc<Self>, String> {
         let hash = intern::hash(text.as_bytes());
         if let Some(known) = VALUES.find(hash, |known| *known.text == *text) {
             return Ok(known);
         }
-        let parsed = if check(text)? { OnceLock::from(None) } else { OnceLock::new() };
+        let parsed = if check_syntax(text)? { OnceLock::from(None) } else { OnceLock::new() };
         Ok(VALUES.add(hash, Self { text: text.into(), parsed }))
     }
 
@@ -35,13 +35,13 @@ impl Shared {
     }
 
     /// Most expressions are only ever passed on, so the tree is kept from its first use, not before.
-    pub(super) fn parsed(&self) -> Option<&Parsed> {
-        self.parsed.get_or_init(|| Expr::parse(&self.text).ok().map(Parsed::new)).as_deref()
+    pub(super) fn parsed(&self) -> Option<&ParsedExpr> {
+        self.parsed.get_or_init(|| Expr::parse(&self.text).ok().map(ParsedExpr::new)).as_deref()
     }
 }
 
 /// Checks the syntax, and says whether the text is one scalar.
-pub(super) fn check(text: &str) -> Result<bool, String> {
+pub(super) fn check_syntax(text: &str) -> Result<bool, String> {
     if Value::literal(text).is_some() {
         return Ok(true);
     }
@@ -51,7 +51,7 @@ pub(super) fn check(text: &str) -> Result<bool, String> {
     Expr::parse(text).map(|_| false).map_err(|error| error.without_text())
 }
 
-impl Parsed {
+impl ParsedExpr {
     fn new(expr: Expr) -> Box<Self> {
         let mut seen = HashSet::new();
         let mut names = Vec::new();
@@ -64,7 +64,7 @@ impl Parsed {
     }
 }
 
-impl Drop for Shared {
+impl Drop for InternedValue {
     fn drop(&mut self) {
         VALUES.forget(intern::hash(self.text.as_bytes()), self);
     }

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use foldhash::HashMap;
 use pcre2::bytes::{CaptureLocations, Regex, RegexBuilder};
 
-use super::{Fault, Outcome};
-use crate::eval::Budget;
+use super::{CallResult, ExceptionalValue};
+use crate::eval::EvalBudget;
 use crate::limits;
 
 /// PCRE2 does not say how much it backtracked, so a search is tried under each of these limits in turn, and pays
@@ -15,7 +15,7 @@ use crate::limits;
 const MATCH_LIMITS: [usize; 6] = [64, 1 << 10, 1 << 13, 1 << 16, 1 << 20, 10_000_000];
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub(super) struct Options {
+pub(super) struct RegexOptions {
     caseless: bool,
     multi_line: bool,
     dot_all: bool,
@@ -24,40 +24,39 @@ pub(super) struct Options {
     pub(super) advancing: bool,
 }
 
-impl Options {
+impl RegexOptions {
     pub(super) fn new(letters: &str) -> Self {
         let [caseless, multi_line, dot_all, extended] = ['i', 'm', 's', 'x'].map(|letter| letters.contains(letter));
         Self { caseless, multi_line, dot_all, extended, advancing: false }
     }
 }
 
-pub(super) struct Pattern {
+pub(super) struct CachedRegex {
     source: Box<str>,
-    options: Options,
+    options: RegexOptions,
     /// Whether one part of the pattern can run over the whole subject, which the match limit does not count.
     repeats: bool,
     /// Whether PCRE2 will try it only at the starts of lines.
     anchored: bool,
     /// Compiled to machine code, under the first of the limits.
-    quick: Regex,
+    jit: Regex,
 }
 
 thread_local! {
     /// By the hash of source and options; a collision costs a compilation.
-    static CACHE: RefCell<HashMap<u64, Rc<Pattern>>> = RefCell::default();
+    static CACHE: RefCell<HashMap<u64, Rc<CachedRegex>>> = RefCell::default();
 }
 
-impl Pattern {
-    pub(super) fn cached(source: &str, options: Options, budget: &Budget) -> Outcome<Rc<Self>> {
+impl CachedRegex {
+    pub(super) fn cached(source: &str, options: RegexOptions, budget: &EvalBudget) -> CallResult<Rc<Self>> {
         CACHE.with_borrow_mut(|cache| {
             let key = std::hash::BuildHasher::hash_one(cache.hasher(), (source, options));
             if let Some(known) = cache.get(&key).filter(|known| *known.source == *source && known.options == options) {
                 return Ok(known.clone());
             }
-            let quick = compile(source, options, MATCH_LIMITS[0], budget)?;
+            let jit = compile(source, options, MATCH_LIMITS[0], budget)?;
             let repeats = source.contains(['*', '+', '{']);
-            let pattern =
-                Rc::new(Self { source: source.into(), options, repeats, anchored: is_anchored(source), quick });
+            let pattern = Rc::new(Self { source: source.into(), options, repeats, anchored: is_anchored(source), jit });
             if cache.len() >= limits::CACHED_PATTERNS {
                 // Half of them by chance, so that a working set that is a little too large still mostly hits.
                 cache.retain(|_, _| fastrand::bool());
@@ -67,14 +66,19 @@ impl Pattern {
         })
     }
 
-    pub(super) fn is_match(&self, subject: &str, budget: &Budget) -> Outcome<bool> {
+    pub(super) fn is_match(&self, subject: &str, budget: &EvalBudget) -> CallResult<bool> {
         let subject = subject.as_bytes();
         let found = self.search(subject, 0, budget, |regex| Ok(regex.find(subject)?.map(|found| (found.start(), ()))));
         Ok(found?.is_some())
     }
 
     /// The groups of the first match at or after `from`.
-    pub(super) fn captures(&self, subject: &[u8], from: usize, budget: &Budget) -> Outcome<Option<CaptureLocations>> {
+    pub(super) fn captures(
+        &self,
+        subject: &[u8],
+        from: usize,
+        budget: &EvalBudget,
+    ) -> CallResult<Option<CaptureLocations>> {
         self.search(subject, from, budget, |regex| {
             let mut groups = regex.capture_locations();
             Ok(regex.captures_read_at(&mut groups, subject, from)?.map(|found| (found.start(), groups)))
@@ -86,9 +90,9 @@ impl Pattern {
         &self,
         subject: &[u8],
         from: usize,
-        budget: &Budget,
+        budget: &EvalBudget,
         attempt: impl Fn(&Regex) -> Result<Option<(usize, T)>, pcre2::Error>,
-    ) -> Outcome<Option<T>> {
+    ) -> CallResult<Option<T>> {
         let reach = if self.repeats { subject.len() } else { self.source.len() };
         for limit in MATCH_LIMITS {
             // The limit holds for each place where a match might start.
@@ -108,7 +112,7 @@ impl Pattern {
                 break;
             }
             let found = match limit == MATCH_LIMITS[0] {
-                true => attempt(&self.quick),
+                true => attempt(&self.jit),
                 false => attempt(&compile(&self.source, self.options, limit, budget)?),
             };
             budget.spend(cost(if let Ok(Some((start, _))) = found { start } else { subject.len() }));
@@ -116,7 +120,7 @@ impl Pattern {
                 return Ok(found.map(|(_, result)| result));
             }
         }
-        Err(Fault::Error)
+        Err(ExceptionalValue::Error)
     }
 }
 
@@ -142,14 +146,14 @@ fn is_anchored(source: &str) -> bool {
     true
 }
 
-fn compile(source: &str, options: Options, limit: usize, budget: &Budget) -> Outcome<Regex> {
+fn compile(source: &str, options: RegexOptions, limit: usize, budget: &EvalBudget) -> CallResult<Regex> {
     // The pattern is the only way to set limits, and the last setting in it wins.
     if source.len() > limits::PATTERN_BYTES || source.contains("(*LIMIT_") {
-        return Err(Fault::Error);
+        return Err(ExceptionalValue::Error);
     }
-    let quick = limit == MATCH_LIMITS[0];
-    if !budget.spend(source.len() + if quick { limits::STEPS_PER_JIT } else { limits::STEPS_PER_JIT / 16 }) {
-        return Err(Fault::Error);
+    let jit = limit == MATCH_LIMITS[0];
+    if !budget.spend(source.len() + if jit { limits::STEPS_PER_JIT } else { limits::STEPS_PER_JIT / 16 }) {
+        return Err(ExceptionalValue::Error);
     }
     let advancing = if options.advancing { "(*NOTEMPTY_ATSTART)" } else { "" };
     RegexBuilder::new()
@@ -157,7 +161,7 @@ fn compile(source: &str, options: Options, limit: usize, budget: &Budget) -> Out
         .multi_line(options.multi_line)
         .dotall(options.dot_all)
         .extended(options.extended)
-        .jit_if_available(quick)
+        .jit_if_available(jit)
         .build(&format!("(*LIMIT_MATCH={limit})(*LIMIT_HEAP={}){advancing}{source}", limits::MATCH_KIB))
-        .or(Err(Fault::Error))
+        .or(Err(ExceptionalValue::Error))
 }

@@ -1,50 +1,50 @@
 //! Reading lines as their differences from a relative, without hashing or parsing those that are the same.
 
-use super::cells::Source;
-use super::lines::{assemble, assemble_as};
-use super::{Ad, AdError, Patched, Secrets, Table, is_private, split_line};
+use super::lines::{assemble, assemble_with_names};
+use super::packed_values::ValueToPack;
+use super::{Ad, AdError, AdStorage, BaseTable, Secrets, is_private, split_line};
 use crate::Name;
 
 const MISSING: u16 = u16::MAX;
-const SAME: u16 = u16::MAX - 1;
+const UNCHANGED: u16 = u16::MAX - 1;
 /// Lets the smallest ads be shared too, though their private lines are no part of them.
-const LEEWAY: usize = 4;
+const EXTRA_DIFFERENCES: usize = 4;
 
 /// In how many of so many attributes an ad may differ from its base.
-pub(super) fn allowance(attributes: usize) -> usize {
-    attributes / 4 + LEEWAY
+pub(super) fn max_differences(attributes: usize) -> usize {
+    attributes / 4 + EXTRA_DIFFERENCES
 }
 
 /// `None` if the lines are too unlike the relative's base for sharing to pay.
-pub(super) fn over(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<Option<(Ad, Secrets)>, AdError> {
-    let Patched { base, added, cells, .. } = &*relative.0;
-    let names = base.shape.names();
+pub(super) fn read_against(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<Option<(Ad, Secrets)>, AdError> {
+    let AdStorage { base, added, values, .. } = &*relative.0;
+    let names = base.name_list.names();
     let extras = added.names();
-    let allowed = allowance(lines.len());
+    let allowed = max_differences(lines.len());
     if names.len().abs_diff(lines.len()) > allowed {
         return Ok(None);
     }
     // It was last read minutes ago, and the loop below would wait for memory at every other line.
     relative.warm_whole();
-    // For each name of the base, and then each that the relative adds: MISSING, SAME, or an index into `changed`.
-    let mut fates = vec![MISSING; names.len() + extras.len()];
+    // For each name of the base, and then each that the relative adds: MISSING, UNCHANGED, or an index into `changed`.
+    let mut states = vec![MISSING; names.len() + extras.len()];
     let mut changed = Vec::with_capacity(allowed + 1);
     let mut new = Vec::new();
     let mut private = Vec::new();
-    let own = |position: usize| position.checked_sub(names.len()).or_else(|| relative.0.override_of(position));
+    let own_index = |position: usize| position.checked_sub(names.len()).or_else(|| relative.0.override_of(position));
     // A daemon sends its attributes in the same order each time.
     let mut number = 0;
     let mut next = 0;
     let mut next_extra = 0;
     loop {
-        let run = run_of_same(base, next, &lines[number..]);
-        fates[next..next + run].fill(SAME);
+        let run = count_unchanged(base, next, &lines[number..]);
+        states[next..next + run].fill(UNCHANGED);
         (number, next) = (number + run + 1, next + run);
         let Some(line) = lines.get(number - 1).map(AsRef::as_ref) else { break };
         if changed.len() + new.len() > allowed {
             return Ok(None);
         }
-        let expected = |position, name: Option<&Name>| Some((position, name?.value_in(line)?));
+        let expected = |position, name: Option<&Name>| Some((position, name?.value_in_line(line)?));
         let expected = expected(next, names.get(next))
             .or_else(|| expected(names.len() + next_extra, extras.get(next_extra)))
             .or_else(|| expected(next + 1, names.get(next + 1)));
@@ -54,7 +54,7 @@ pub(super) fn over(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<Option<(
                 let Ok(line) = str::from_utf8(line) else { return Ok(None) };
                 let (name, text) = split_line(line).ok_or(AdError::NotAnAttribute(number))?;
                 let extra = || added.position(name).map(|(index, known)| (names.len() + index, known));
-                match base.shape.position(name).or_else(extra) {
+                match base.name_list.position(name).or_else(extra) {
                     Some((position, known)) if known.as_str() == name => (position, text.as_bytes()),
                     Some(_) => return Ok(None),
                     None if is_private(name) => {
@@ -62,7 +62,7 @@ pub(super) fn over(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<Option<(
                         continue;
                     }
                     None => {
-                        new.push((name, Source::Text(text)));
+                        new.push((name, ValueToPack::Text(text)));
                         continue;
                     }
                 }
@@ -72,48 +72,51 @@ pub(super) fn over(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<Option<(
             Some(index) => next_extra = index + 1,
             None => next = position + 1,
         }
-        if position < names.len() && base.cells.texts()(position) == Some(text) {
-            fates[position] = SAME;
+        if position < names.len() && base.values.texts()(position) == Some(text) {
+            states[position] = UNCHANGED;
             continue;
         }
         // What the relative has already checked or interned need not be again.
-        let old = own(position).filter(|&index| cells.texts()(index) == Some(text)).and_then(|index| cells.get(index));
-        let fresh = || str::from_utf8(text).ok().map(|text| Source::Text(text.trim_ascii()));
-        let Some(source) = old.map(Source::Cell).or_else(fresh) else { return Ok(None) };
-        fates[position] = changed.len() as u16;
+        let old = own_index(position)
+            .filter(|&index| values.texts()(index) == Some(text))
+            .and_then(|index| values.get(index));
+        let fresh = || str::from_utf8(text).ok().map(|text| ValueToPack::Text(text.trim_ascii()));
+        let Some(source) = old.map(ValueToPack::Stored).or_else(fresh) else { return Ok(None) };
+        states[position] = changed.len() as u16;
         changed.push(source);
     }
 
-    let source = |fate: u16| changed.get(usize::from(fate)).copied().unwrap_or(Source::Removed);
-    let (fates, extra_fates) = fates.split_at(names.len());
+    let source = |state: u16| changed.get(usize::from(state)).copied().unwrap_or(ValueToPack::Removed);
+    let (states, extra_states) = states.split_at(names.len());
     let mut overrides = Vec::with_capacity(changed.len() * 2);
-    for (position, &fate) in fates.iter().enumerate().filter(|(_, fate)| **fate != SAME) {
-        overrides.push((position, source(fate)));
+    for (position, &state) in states.iter().enumerate().filter(|(_, state)| **state != UNCHANGED) {
+        overrides.push((position, source(state)));
     }
-    let additions = extra_fates.iter().map(|&fate| source(fate));
-    let unused = extra_fates.iter().filter(|fate| **fate == MISSING).count();
-    let ad = if !new.is_empty() || unused > 2 * LEEWAY {
-        let known = extras.iter().map(Name::as_str).zip(additions).filter(|(_, it)| !matches!(it, Source::Removed));
+    let additions = extra_states.iter().map(|&state| source(state));
+    let unused = extra_states.iter().filter(|state| **state == MISSING).count();
+    let ad = if !new.is_empty() || unused > 2 * EXTRA_DIFFERENCES {
+        let known =
+            extras.iter().map(Name::as_str).zip(additions).filter(|(_, it)| !matches!(it, ValueToPack::Removed));
         assemble(base.clone(), &overrides, known.chain(new).collect())?
     } else if overrides.is_empty() && extras.is_empty() && relative.0.overridden.is_empty() {
         relative.clone()
     } else {
         // The names that this leaves empty are those that the collector is about to set again.
-        assemble_as(base.clone(), &overrides, added.clone(), additions)?
+        assemble_with_names(base.clone(), &overrides, added.clone(), additions)?
     };
     Ok(Some((ad, Secrets::checked(private)?)))
 }
 
 /// How many of the lines, from the first on, are the base's from the position `start` on.
 #[inline(never)]
-fn run_of_same(base: &Table, start: usize, lines: &[impl AsRef<[u8]>]) -> usize {
-    let text = base.cells.texts();
-    let names = &base.shape.names()[start..];
+fn count_unchanged(base: &BaseTable, start: usize, lines: &[impl AsRef<[u8]>]) -> usize {
+    let text = base.values.texts();
+    let names = &base.name_list.names()[start..];
     let mut run = 0;
     while let (Some(name), Some(line)) = (names.get(run), lines.get(run))
-        && let Some((own, value)) = line.as_ref().split_at_checked(name.line_start().len())
-        && same(own, name.line_start().as_bytes())
-        && text(start + run).is_some_and(|text| same(text, value))
+        && let Some((line_start, value)) = line.as_ref().split_at_checked(name.line_start().len())
+        && bytes_equal(line_start, name.line_start().as_bytes())
+        && text(start + run).is_some_and(|text| bytes_equal(text, value))
     {
         run += 1;
     }
@@ -122,7 +125,7 @@ fn run_of_same(base: &Table, start: usize, lines: &[impl AsRef<[u8]>]) -> usize 
 
 /// As `==`. Most names and values are so short that a call of `memcmp` costs more than comparing their two ends.
 #[inline(always)]
-fn same(left: &[u8], right: &[u8]) -> bool {
+fn bytes_equal(left: &[u8], right: &[u8]) -> bool {
     #[inline(always)]
     fn ends<const N: usize>(left: &[u8], right: &[u8]) -> bool {
         (left.first_chunk::<N>() == right.first_chunk()) & (left.last_chunk::<N>() == right.last_chunk())
@@ -138,17 +141,17 @@ fn same(left: &[u8], right: &[u8]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::same;
+    use super::bytes_equal;
 
     #[test]
     fn the_quick_comparison_sees_a_difference_at_any_place_of_any_length() {
         for length in 0..70 {
             let text = vec![b'a'; length];
-            assert!(same(&text, &text.clone()) && !same(&text, &vec![b'a'; length + 1]));
+            assert!(bytes_equal(&text, &text.clone()) && !bytes_equal(&text, &vec![b'a'; length + 1]));
             for place in 0..length {
                 let mut other = text.clone();
                 other[place] = b'b';
-                assert!(!same(&text, &other), "at {place} of {length}");
+                assert!(!bytes_equal(&text, &other), "at {place} of {length}");
             }
         }
     }
