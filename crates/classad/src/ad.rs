@@ -1,8 +1,12 @@
-//! The ad: immutable, cheap to clone, and stored as its differences from a relative.
+//! The ad: immutable, cheap to clone, and stored as its differences from a similar ad.
 //!
-//! An ad is a *base* table that it shares with its siblings and its own earlier versions, a patch over
-//! that table, and the attributes that the table lacks. Values stay in their wire text, so that a new
-//! version is compared, and a reply is written, without parsing or printing.
+//! The slots of a machine, the jobs of a cluster and the versions of one ad are nearly alike. So an ad has three parts:
+//! a *base* table that it shares with such *relatives*, the values with which it overrides the base, and the attributes
+//! that it adds to the base. Values stay in their wire text, so that a new version is compared, and a reply is written,
+//! without parsing or printing.
+//!
+//! `lines` and `diff` read an ad from the wire, `builder` edits one, and `archive` saves many to a file. `name_list`,
+//! `packed_values` and `interned_value` are the storage underneath.
 
 mod archive;
 mod builder;
@@ -26,7 +30,7 @@ pub use archive::{ArchiveReader, ArchiveWriter};
 pub use builder::AdBuilder;
 pub use lines::{AdError, MAX_ATTRIBUTES, peek_line, split_line};
 use name_list::NameList;
-use packed_values::{PackedValues, StoredValue};
+use packed_values::{PackedValues, StoredValue, ValueToPack};
 pub use projection::AttributePicker;
 pub use secrets::{Secrets, is_private};
 
@@ -36,11 +40,13 @@ use crate::{Binding, EvalContext, EvalScope, Expr, Name, Value};
 #[derive(Clone)]
 pub struct Ad(Arc<AdStorage>);
 
+/// The attributes that similar ads share. A name and its value have the same position.
 struct BaseTable {
     name_list: Arc<NameList>,
     values: PackedValues,
 }
 
+/// What an [`Ad`] points to: its base, and how it differs from that base.
 struct AdStorage {
     base: Arc<BaseTable>,
     /// Which positions of the base this ad overrides.
@@ -51,10 +57,11 @@ struct AdStorage {
     values: PackedValues,
 }
 
-/// One bit for each of 32 positions, and the index of the first marked one's cell.
+/// Which of 32 consecutive positions of the base an ad overrides.
 #[derive(Clone, Copy, Default)]
 struct OverrideBits {
     bits: u32,
+    /// The index in the ad's own values of the first override in this group. The others follow it.
     first: u32,
 }
 
@@ -66,6 +73,7 @@ pub struct Attribute<'a> {
 }
 
 impl Ad {
+    /// Starts an ad with no attributes.
     pub fn builder() -> AdBuilder {
         AdBuilder::default()
     }
@@ -75,19 +83,21 @@ impl Ad {
         AdBuilder::editing(self.clone())
     }
 
-    /// Whether so little of its base is left that [`Ad::rebased`] would make its edited copies much smaller.
+    /// Whether the ad differs so much from its base that [`Ad::rebased`] would make its edited copies much smaller.
     pub fn has_drifted(&self) -> bool {
         self.0.own_count() > diff::max_differences(self.0.base.name_list.names().len())
     }
 
-    /// The same ad as a base of its own. Names are sorted, so that ads with the same ones share their list.
+    /// Copies the ad into a base of its own. Names are sorted, so that ads with the same names share their list.
     pub fn rebased(&self) -> Ad {
-        let mut all =
-            Vec::from_iter(self.iter().map(|it| (it.name.as_str(), packed_values::ValueToPack::Stored(it.stored))));
-        all.sort_by_key(|attribute| attribute.0);
-        lines::standalone(all).unwrap_or_else(|_| self.clone())
+        let mut attributes: Vec<_> =
+            self.iter().map(|attribute| (attribute.name.as_str(), ValueToPack::Stored(attribute.stored))).collect();
+        attributes.sort_by_key(|&(name, _)| name);
+        // The values were checked when this ad was made, so packing them again is not expected to fail.
+        lines::standalone(attributes).unwrap_or_else(|_| self.clone())
     }
 
+    /// Looks up an attribute, without regard to the case of its name.
     pub fn get(&self, name: &Name) -> Option<Attribute<'_>> {
         self.find(name.folded_hash(), |candidate| candidate == name)
     }
@@ -102,6 +112,7 @@ impl Ad {
         self.find(crate::name::folded_hash(name), |candidate| candidate.is(name))
     }
 
+    /// Every attribute: those of the base in its order, then the added ones.
     pub fn iter(&self) -> impl Iterator<Item = Attribute<'_>> {
         let AdStorage { base, added, values, .. } = &*self.0;
         let from_base = base
@@ -132,7 +143,7 @@ impl Ad {
             .collect()
     }
 
-    /// Evaluates an attribute with no other ad, no clock and little effort. Use a [`EvalContext`] where those matter.
+    /// Evaluates an attribute with no other ad, no clock and a small budget. Use an [`EvalContext`] where those matter.
     pub fn value(&self, name: &str) -> Value<'_> {
         match self.attribute(name).map(|attribute| (attribute.name, attribute.binding())) {
             None => Value::Undefined,
@@ -141,18 +152,22 @@ impl Ad {
         }
     }
 
+    /// The [value](Ad::value) of an attribute, if that is a string.
     pub fn string(&self, name: &str) -> Option<Cow<'_, str>> {
         self.value(name).into_str()
     }
 
+    /// The [value](Ad::value) of an attribute, converted as [`Value::as_int`] does.
     pub fn int(&self, name: &str) -> Option<i64> {
         self.value(name).as_int()
     }
 
+    /// The [value](Ad::value) of an attribute, converted as [`Value::as_real`] does.
     pub fn real(&self, name: &str) -> Option<f64> {
         self.value(name).as_real()
     }
 
+    /// The [value](Ad::value) of an attribute, converted as [`Value::as_bool`] does.
     pub fn boolean(&self, name: &str) -> Option<bool> {
         self.value(name).as_bool()
     }
@@ -162,7 +177,8 @@ impl Ad {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// Draws ads that are about to be read into the processor's cache. That takes little longer for many than for one.
+    /// Prefetches ads that are about to be read into the processor's cache. The reads overlap, so that many ads take
+    /// little longer than one.
     pub fn warm<'a>(ads: impl Iterator<Item = &'a Ad> + Clone) {
         black_box(ads.clone().map(|ad| ad.0.overridden.len()).sum::<usize>());
         for AdStorage { base, overridden, values, .. } in ads.map(|ad| &*ad.0) {
@@ -188,6 +204,7 @@ impl Ad {
         Some(Attribute { name, stored: values.get(position)? })
     }
 
+    /// The attribute at a position of the base, with this ad's override applied. `None` if this ad removed it.
     #[inline(always)]
     fn base_attribute<'a>(&'a self, name: &'a Name, position: usize) -> Option<Attribute<'a>> {
         let (values, index) = self.0.locate(position);
@@ -196,17 +213,18 @@ impl Ad {
 }
 
 impl AdStorage {
-    /// Of its own cells.
+    /// How many values the ad stores itself: its added attributes and its overrides.
     fn own_count(&self) -> usize {
         self.added.names().len() + self.overridden.iter().map(|word| word.bits.count_ones() as usize).sum::<usize>()
     }
 
-    /// Where the value for a position of the base is.
+    /// The row that holds this ad's value for a position of the base, and the index in that row.
     #[inline(always)]
     fn locate(&self, position: usize) -> (&PackedValues, usize) {
         self.override_of(position).map_or((&self.base.values, position), |index| (&self.values, index))
     }
 
+    /// The index among the ad's own values of its override for a position of the base, if it has one.
     #[inline(always)]
     fn override_of(&self, position: usize) -> Option<usize> {
         let OverrideBits { bits, first } = *self.overridden.get(position / 32)?;
@@ -262,7 +280,10 @@ impl Default for Ad {
 /// The form of `condor_status -long`: one attribute a line.
 impl fmt::Display for Ad {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.iter().try_for_each(|attribute| writeln!(f, "{} = {}", attribute.name, attribute.text()))
+        for attribute in self.iter() {
+            writeln!(f, "{} = {}", attribute.name, attribute.text())?;
+        }
+        Ok(())
     }
 }
 

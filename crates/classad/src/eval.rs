@@ -1,4 +1,7 @@
-//! Evaluates expressions against a pair of ads.
+//! Evaluates expressions against a pair of ads, `MY` and `TARGET`.
+//!
+//! This file walks the tree. `lookup` finds the attribute that a name stands for, `definition` does so without
+//! evaluating it, and `budget` bounds the work.
 
 mod budget;
 mod definition;
@@ -18,7 +21,9 @@ use crate::value::{ListMembers, ListValue, TreeSlice, Value};
 
 /// Anything in which attributes can be looked up.
 pub trait EvalScope: Sync {
+    /// What the attribute `name` stands for, if there is one.
     fn lookup(&self, name: &Name) -> Option<Binding<'_>>;
+    /// The names of all the attributes.
     fn names(&self) -> Vec<Name>;
 }
 
@@ -39,26 +44,29 @@ pub struct EvalContext<'a> {
 }
 
 impl<'a> EvalContext<'a> {
-    /// `now` is in Unix seconds.
+    /// A context with no ads and the full budget. `now` is in Unix seconds.
     pub fn new(now: i64) -> Self {
         Self { now, my: &EmptyScope, target: None, steps: crate::limits::STEPS }
     }
 
-    /// For reading a field on a thread that others wait for.
+    /// A context with no clock and a very small budget, for reading a field on a thread that others wait for.
     pub fn brief() -> Self {
         Self { steps: crate::limits::BRIEF_STEPS, ..Self::new(0) }
     }
 
-    /// For a policy that is evaluated on a thread that others wait for. It takes at most a few milliseconds.
+    /// A context whose budget lasts a few milliseconds at most, for a policy that is evaluated on a thread that others
+    /// wait for.
     pub fn modest(now: i64) -> Self {
         Self { steps: crate::limits::STEPS / 25, ..Self::new(now) }
     }
 
+    /// Sets the ad that `MY` stands for, in which unscoped names are looked up first.
     #[must_use]
     pub fn my(self, my: &'a dyn EvalScope) -> Self {
         Self { my, ..self }
     }
 
+    /// Sets the ad that `TARGET` stands for, in which unscoped names are looked up if `MY` lacks them.
     #[must_use]
     pub fn target(self, target: &'a dyn EvalScope) -> Self {
         Self { target: Some(target), ..self }
@@ -73,6 +81,7 @@ impl<'a> EvalContext<'a> {
         }
     }
 
+    /// Runs one evaluation with a fresh budget. The result is `error` if the budget runs out.
     pub(crate) fn run(&self, evaluate: impl FnOnce(&ExprEvaluator<'_, 'a>) -> Value<'a>) -> Value<'a> {
         let budget = EvalBudget::new(self.steps);
         let value = evaluate(&ExprEvaluator {
@@ -87,6 +96,7 @@ impl<'a> EvalContext<'a> {
     }
 }
 
+/// Stands for `MY` in a context that was given no ad.
 struct EmptyScope;
 
 impl EvalScope for EmptyScope {
@@ -99,15 +109,16 @@ impl EvalScope for EmptyScope {
     }
 }
 
-/// An evaluation under way, as seen from one place in the ads.
+/// An evaluation under way, as seen from one scope. Entering another scope makes a copy.
 #[derive(Clone, Copy)]
 pub(crate) struct ExprEvaluator<'s, 'a> {
     context: &'s EvalContext<'a>,
     pub(crate) budget: &'s EvalBudget,
-    /// Where the expression was written.
+    /// The scope in which the expression was written.
     scope: &'s LookupScope<'a>,
-    /// Where its names are looked up instead, after [`ExprEvaluator::move_scope`].
+    /// The scope in which its names are looked up instead, after [`ExprEvaluator::move_scope`].
     scope_override: Option<&'s ScopeOverride>,
+    /// The innermost attribute that is being evaluated.
     in_progress: Option<&'s AttributeInProgress<'s>>,
 }
 
@@ -137,6 +148,7 @@ impl<'a> ExprEvaluator<'_, 'a> {
         }
     }
 
+    /// Evaluates a literal, a list or a record. The members of the last two are evaluated only when asked for.
     fn constant(&self, expr: &'a Expr) -> Value<'a> {
         match &expr.0 {
             ExprNode::List(members) => {
@@ -147,7 +159,8 @@ impl<'a> ExprEvaluator<'_, 'a> {
         }
     }
 
-    /// `&&` when `decisive` is false, and `||` when it is true.
+    /// Evaluates a run of `&&` or `||`. `decisive` is the operand value that settles the result: false for `&&`, true
+    /// for `||`.
     fn logical(&self, operands: &'a [Expr], decisive: bool) -> Value<'a> {
         let mut undefined = false;
         for operand in operands {
@@ -162,6 +175,7 @@ impl<'a> ExprEvaluator<'_, 'a> {
         if undefined { Value::Undefined } else { Value::Bool(!decisive) }
     }
 
+    /// Evaluates `condition ? then : otherwise`, and `ifThenElse`.
     pub(crate) fn conditional(&self, [condition, then, otherwise]: &'a [Expr; 3]) -> Value<'a> {
         let condition = self.eval(condition);
         match condition.as_bool() {
@@ -178,7 +192,9 @@ impl<'a> ExprEvaluator<'_, 'a> {
             value = match step {
                 ChainStep::Binary(operator, operand) => operator.apply(&value, &self.eval(operand)),
                 ChainStep::Select(name) => {
-                    self.scope_override.inspect(|scope_override| scope_override.set(before));
+                    if let Some(scope_override) = self.scope_override {
+                        scope_override.set(before);
+                    }
                     self.select(&value, name)
                 }
                 ChainStep::Index(index) => self.subscript(&value, &self.eval(index)),
@@ -197,6 +213,7 @@ impl<'a> ExprEvaluator<'_, 'a> {
         }
     }
 
+    /// Evaluates `container[index]`, for a list and an integer or for a record and a string.
     fn subscript(&self, container: &Value<'a>, index: &Value<'a>) -> Value<'a> {
         match (container, index) {
             (Value::Error, _) | (_, Value::Error) => Value::Error,
@@ -214,7 +231,8 @@ impl<'a> ExprEvaluator<'_, 'a> {
         }
     }
 
-    /// Evaluates the members here, as HTCondor's functions do, even if the list was written in the other ad.
+    /// Evaluates a list's members in the current scope, as HTCondor's functions do, even if the list was written in the
+    /// other ad.
     pub(crate) fn members(&self, list: &ListValue<'a>) -> impl Iterator<Item = Value<'a>> {
         (0..list.len()).take_while(|_| !self.budget.is_spent()).map(|index| self.member(list, index))
     }
@@ -247,7 +265,7 @@ impl<'a> ExprEvaluator<'_, 'a> {
         members.take_while(|member| self.budget.spend(limits::STEPS_PER_MEMBER) && affordable(member)).collect()
     }
 
-    /// Pays for a string as it comes into play, which covers whatever then reads it once.
+    /// Charges the budget for a string's length when it is produced, which covers whatever then reads it once.
     pub(crate) fn charged(&self, value: Value<'a>) -> Value<'a> {
         match &value {
             Value::Str(text) if !self.budget.spend_bytes(text.len()) => Value::Error,
@@ -255,6 +273,7 @@ impl<'a> ExprEvaluator<'_, 'a> {
         }
     }
 
+    /// The same evaluation, seen from another scope.
     pub(crate) fn in_scope<'t>(&'t self, scope: &'t LookupScope<'a>) -> ExprEvaluator<'t, 'a> {
         ExprEvaluator { scope, scope_override: None, ..*self }
     }

@@ -34,6 +34,7 @@ impl Expr {
         syntax::parse(text, SyntaxDialect::New, 0)
     }
 
+    /// Evaluates the expression as if it were an attribute of the context's `MY`.
     pub fn eval<'a>(&'a self, context: &EvalContext<'a>) -> Value<'a> {
         context.run(|evaluator| evaluator.eval(self))
     }
@@ -103,8 +104,10 @@ impl Expr {
         }
     }
 
-    /// What an ad must have for this to be true within it: for each list, one of the attributes must equal its string,
-    /// if case is ignored.
+    /// The string comparisons that an ad must pass for this constraint to be true, which an index can answer.
+    ///
+    /// Each inner list is a set of alternatives: at least one of its attributes must equal its string, if case is
+    /// ignored.
     pub fn demanded_strings(&self) -> Vec<Vec<(&Name, &str)>> {
         if self.moves_scope() { Vec::new() } else { self.string_demands() }
     }
@@ -161,7 +164,7 @@ impl Expr {
         })
     }
 
-    /// Without the parentheses around it.
+    /// The expression inside any parentheses around this one.
     pub(crate) fn without_parentheses(mut self: &Self) -> &Self {
         while let ExprNode::Parenthesized(inner) = &self.0 {
             self = inner;
@@ -169,6 +172,7 @@ impl Expr {
         self
     }
 
+    /// Visits the direct operands, arguments or members of this expression.
     pub(crate) fn children<'a>(&'a self, visit: &mut dyn FnMut(&'a Self)) {
         match &self.0 {
             ExprNode::Parenthesized(operand) | ExprNode::Unary(_, operand) => visit(operand),
@@ -191,9 +195,15 @@ impl Expr {
         found
     }
 
+    /// Whether this holds a call, such as `countMatches`, that changes the scope of the names after it.
     fn moves_scope(&self) -> bool {
-        let moves = matches!(&self.0, ExprNode::Call(call) if call.reads() == FunctionInputs::Definition && call.arguments.first().and_then(AttributeReference::of).is_some());
-        moves || self.any_child(Self::moves_scope)
+        if let ExprNode::Call(call) = &self.0
+            && call.reads() == FunctionInputs::Definition
+            && call.arguments.first().and_then(AttributeReference::of).is_some()
+        {
+            return true;
+        }
+        self.any_child(Self::moves_scope)
     }
 
     fn has_references(&self) -> bool {
@@ -203,7 +213,7 @@ impl Expr {
     }
 }
 
-/// Runs of operators are flat, so the height of a tree follows its brackets, not its length.
+/// One node of the tree. Runs of operators are flat, so the height of a tree follows its brackets, not its length.
 #[derive(Clone, PartialEq)]
 pub(crate) enum ExprNode {
     Undefined,
@@ -214,11 +224,12 @@ pub(crate) enum ExprNode {
     Str(Box<str>),
     AbsTime(AbsTime),
     RelTime(f64),
+    /// A name with no prefix, and what it means if no attribute has it.
     Attribute(Name, Option<ScopeKeyword>),
     Scoped(ScopedReference),
     /// `.name`: looked up in the outermost scope.
     Absolute(Name),
-    /// Kept, because `unparse()` shows them.
+    /// Parentheses are kept, because `unparse()` shows them.
     Parenthesized(Box<Expr>),
     Unary(UnaryOperator, Box<Expr>),
     Chain(Box<OperatorChain>),
@@ -226,12 +237,13 @@ pub(crate) enum ExprNode {
     Or(Box<[Expr]>),
     Conditional(Box<[Expr; 3]>),
     Call(Box<FunctionCall>),
-    /// Counted, like a record, so that a value can outlive the text that `eval()` parsed.
+    /// `{ a, b }`. Lists and records are reference-counted, so that a value can outlive the text that `eval()` parsed.
     List(Arc<[Expr]>),
-    /// In [`field_order`], without repeats.
+    /// `[ a = 1; b = 2 ]`, in [`field_order`] and without repeated names.
     Record(Arc<[RecordField]>),
 }
 
+/// One attribute of a record.
 pub(crate) type RecordField = (Name, Expr);
 
 /// The order in which HTCondor keeps and prints the attributes of a record.
@@ -241,7 +253,8 @@ pub(crate) fn field_order(a: &Name, b: &Name) -> std::cmp::Ordering {
     a.len().cmp(&b.len()).then_with(|| crate::operator::compare_ignoring_case(a, b))
 }
 
-/// Of fields with one name, the first gives the spelling and the last the value.
+/// Puts a record's fields in [`field_order`]. Of fields with one name, the first gives the spelling and the last the
+/// value.
 pub(crate) fn sorted_fields(mut fields: Vec<RecordField>) -> Arc<[RecordField]> {
     fields.sort_by(|a, b| field_order(&a.0, &b.0));
     fields.dedup_by(|later, first| {
@@ -277,6 +290,7 @@ pub(crate) struct OperatorChain {
     pub(crate) steps: Box<[ChainStep]>,
 }
 
+/// One operation of an [`OperatorChain`], applied to the value so far.
 #[derive(Clone, PartialEq)]
 pub(crate) enum ChainStep {
     Binary(BinaryOperator, Expr),
@@ -297,10 +311,11 @@ impl ChainStep {
     }
 }
 
+/// `name(arguments)`.
 #[derive(Clone)]
 pub(crate) struct FunctionCall {
     pub(crate) name: Name,
-    /// Calling an unknown function is an error of evaluation, not of syntax.
+    /// `None` for an unknown function. Calling one is an error of evaluation, not of syntax.
     pub(crate) function: Option<&'static BuiltinFunction>,
     pub(crate) arguments: Box<[Expr]>,
 }

@@ -1,4 +1,7 @@
-//! The built-in functions: their names, and how they get their arguments.
+//! The built-in functions: the table of their names, and how they get their arguments.
+//!
+//! The submodules hold the functions themselves, by subject. Arguments are evaluated only when a function asks for
+//! them.
 
 mod command_line;
 mod convert;
@@ -17,12 +20,15 @@ use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::ops::RangeInclusive;
 
+use lists::Quantifier;
+
 use crate::eval::ExprEvaluator;
 use crate::expr::Expr;
 use crate::name::Name;
 use crate::operator::BinaryOperator;
 use crate::value::{ListValue, Value};
 
+/// One entry of [`FUNCTIONS`].
 pub(crate) struct BuiltinFunction {
     name: &'static str,
     arity: RangeInclusive<usize>,
@@ -42,6 +48,7 @@ pub(crate) enum FunctionInputs {
 }
 
 impl BuiltinFunction {
+    /// Finds a function by its name, in any case.
     pub(crate) fn named(name: &Name) -> Option<&'static Self> {
         FUNCTIONS.iter().find(|function| name.is(function.name))
     }
@@ -124,8 +131,10 @@ static FUNCTIONS: &[BuiltinFunction] = &[
         .reading(FunctionInputs::Lists),
     BuiltinFunction::new("identicalMember", 2..=2, |args| lists::member(args, BinaryOperator::Is))
         .reading(FunctionInputs::Lists),
-    BuiltinFunction::new("anyCompare", 3..=3, |args| lists::compare(args, true)).reading(FunctionInputs::Lists),
-    BuiltinFunction::new("allCompare", 3..=3, |args| lists::compare(args, false)).reading(FunctionInputs::Lists),
+    BuiltinFunction::new("anyCompare", 3..=3, |args| lists::compare(args, Quantifier::Any))
+        .reading(FunctionInputs::Lists),
+    BuiltinFunction::new("allCompare", 3..=3, |args| lists::compare(args, Quantifier::All))
+        .reading(FunctionInputs::Lists),
     BuiltinFunction::new("sum", 1..=1, lists::sum).reading(FunctionInputs::Lists),
     BuiltinFunction::new("avg", 1..=1, lists::average).reading(FunctionInputs::Lists),
     BuiltinFunction::new("min", 1..=1, |args| lists::extreme(args, BinaryOperator::Less))
@@ -188,6 +197,7 @@ static FUNCTIONS: &[BuiltinFunction] = &[
 
 type FunctionBody = for<'a> fn(CallArgs<'_, 'a>) -> CallResult<Value<'a>>;
 
+/// The result of a function or of one of its steps, so that `?` passes on `undefined` and `error`.
 type CallResult<T> = Result<T, ExceptionalValue>;
 
 /// The two values that end a function early.
@@ -198,7 +208,7 @@ enum ExceptionalValue {
 }
 
 impl ExceptionalValue {
-    /// For a value of the wrong type, where `undefined` is passed on.
+    /// What an argument of the wrong type leads to: `undefined` is passed on, and anything else is `error`.
     fn of(value: &Value<'_>) -> Self {
         if matches!(value, Value::Undefined) { Self::Undefined } else { Self::Error }
     }
@@ -225,23 +235,24 @@ impl<'a> CallArgs<'_, 'a> {
         self.optional(index).unwrap_or_else(|| default.into())
     }
 
-    /// Pays for text before it is built.
+    /// Charges the budget for text before it is built.
     fn charge_bytes(self, bytes: usize) -> CallResult<()> {
-        self.evaluator.budget.spend_bytes(bytes).then_some(()).ok_or(ExceptionalValue::Error)
+        if self.evaluator.budget.spend_bytes(bytes) { Ok(()) } else { Err(ExceptionalValue::Error) }
     }
 
-    /// For the few mistakes that HTCondor does not let `isError` catch.
+    /// Makes the whole evaluation an error, for the few mistakes that HTCondor does not let `isError` catch.
     fn abort(self) -> ExceptionalValue {
         self.evaluator.budget.exhaust();
         ExceptionalValue::Error
     }
 }
 
-/// Anything but a string is an error, even `undefined`.
+/// Requires a string. Anything else is an error, even `undefined`.
 fn string(value: Value<'_>) -> CallResult<Cow<'_, str>> {
     value.into_str().ok_or(ExceptionalValue::Error)
 }
 
+/// Requires a list, and passes on `undefined`.
 fn list(value: Value<'_>) -> CallResult<ListValue<'_>> {
     match value {
         Value::List(list) => Ok(list),

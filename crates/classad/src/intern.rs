@@ -1,4 +1,4 @@
-//! A table that hands out one shared copy of each distinct thing, and forgets it with its last user.
+//! Interning: one shared copy of each distinct value, which is freed with its last user.
 
 use std::hash::BuildHasher;
 use std::sync::{Arc, LazyLock, Weak};
@@ -9,13 +9,14 @@ use parking_lot::Mutex;
 
 const SHARDS: usize = 32;
 
-/// Seeded at random, so that a peer cannot choose keys that collide.
+/// The hash by which values are interned. It is seeded at random, so that a peer cannot choose keys that collide.
 pub(crate) fn hash(bytes: &[u8]) -> u64 {
     static SEED: LazyLock<RandomState> = LazyLock::new(RandomState::default);
     SEED.hash_one(bytes)
 }
 
-/// `T` must call [`Interner::forget`] when it is dropped.
+/// A table of weak references, sharded so that threads seldom wait. `T` must call [`Interner::forget`] when it is
+/// dropped.
 pub(crate) struct Interner<T> {
     shards: [InternerShard<T>; SHARDS],
 }
@@ -27,20 +28,23 @@ impl<T> Interner<T> {
         Self { shards: [const { Mutex::new(HashTable::new()) }; SHARDS] }
     }
 
+    /// The live value with this hash, if `is_wanted` accepts it.
     pub(crate) fn find(&self, hash: u64, is_wanted: impl FnOnce(&T) -> bool) -> Option<Arc<T>> {
-        // Compared outside the lock: dropping the last reference would take it again.
+        // The candidate is compared outside the lock, because dropping its last reference would take the lock again.
         let found =
             self.shard(hash).lock().iter_hash(hash).filter(|entry| entry.0 == hash).find_map(|entry| entry.1.upgrade());
         found.filter(|found| is_wanted(found))
     }
 
-    /// Two threads may both miss and both add: that costs a duplicate, never a wrong answer.
+    /// Interns a value that [`Interner::find`] missed. Two threads may both miss and both add: that costs a duplicate,
+    /// never a wrong answer.
     pub(crate) fn add(&self, hash: u64, value: T) -> Arc<T> {
         let value = Arc::new(value);
         self.shard(hash).lock().insert_unique(hash, (hash, Arc::downgrade(&value)), |entry| entry.0);
         value
     }
 
+    /// Removes the entry of a value that is being dropped.
     pub(crate) fn forget(&self, hash: u64, value: &T) {
         let mut shard = self.shard(hash).lock();
         if let Ok(entry) = shard.find_entry(hash, |entry| std::ptr::eq(entry.1.as_ptr(), value)) {
@@ -51,7 +55,7 @@ impl<T> Interner<T> {
         }
     }
 
-    // The table itself uses the lowest and the highest bits.
+    /// Chooses a shard by the middle bits of the hash, since the table itself uses the lowest and the highest.
     fn shard(&self, hash: u64) -> &InternerShard<T> {
         &self.shards[(hash >> 40) as usize % SHARDS]
     }

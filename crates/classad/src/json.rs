@@ -7,7 +7,7 @@ use crate::value::{ListMembers, ListValue, NestedAdContents, Value};
 use crate::{Attribute, Binding, EvalScope};
 
 impl Value<'_> {
-    /// `undefined` is `null`. What JSON cannot hold becomes the string `/Expr(…)/`.
+    /// Converts the value to JSON. `undefined` is `null`, and what JSON cannot hold becomes the string `/Expr(…)/`.
     pub fn to_json(&self) -> Json {
         match self {
             Self::Undefined => Json::Null,

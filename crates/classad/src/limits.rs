@@ -20,25 +20,30 @@ pub(crate) const RECORD_DEPTH: u32 = NESTING / BRACKET;
 pub(crate) const STEPS: usize = 10_000_000;
 /// The work of reading one of an ad's own fields, such as its `Name`.
 pub(crate) const BRIEF_STEPS: usize = 20_000;
+/// How much text one step pays for.
 pub(crate) const BYTES_PER_STEP: usize = 8;
-/// Entering an attribute looks through those already entered, for a cycle.
+/// Entering an attribute searches those already entered for a cycle. One step pays for this many of them.
 pub(crate) const CALLERS_PER_STEP: usize = 8;
-/// For each member of a list that an evaluation builds.
+/// The cost of each member of a list that an evaluation builds.
 pub(crate) const STEPS_PER_MEMBER: usize = 8;
 
-/// For `userMap` and `userHome`, which may try many patterns or ask the user directory.
+/// The cost of `userMap` and `userHome`, which may try many patterns or ask the user directory.
 pub(crate) const STEPS_PER_USER_LOOKUP: usize = 1000;
 
-/// Of a regular expression.
+/// The longest regular expression.
 pub(crate) const PATTERN_BYTES: usize = 64 << 10;
-/// For each thread.
+/// How many compiled regular expressions each thread keeps.
 pub(crate) const CACHED_PATTERNS: usize = 256;
 /// The memory in which one match backtracks.
 pub(crate) const MATCH_KIB: usize = 16 << 10;
+/// The cost of compiling a regular expression to machine code.
 pub(crate) const STEPS_PER_JIT: usize = 1000;
+/// The fixed cost of one search with a regular expression.
 pub(crate) const STEPS_PER_SEARCH: usize = 32;
-/// A match pays for the worst that its limit allows, which almost no pattern comes near: hence the low prices.
+/// How many backtracking attempts one step pays for. A search pays for the worst that its limit allows, which almost no
+/// pattern comes near, so the price is low.
 pub(crate) const TRIES_PER_STEP: usize = 64;
+/// How many bytes one step pays for, of those that the attempts might scan.
 pub(crate) const SCANNED_PER_STEP: usize = 32 << 10;
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Attribute names.
+//! Attribute names, which are interned so that most comparisons are of two pointers.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -12,6 +12,7 @@ pub struct Name(Arc<InternedName>);
 
 const EQUALS: &str = " = ";
 
+/// The one copy of a name in one spelling.
 struct InternedName {
     /// The name and `EQUALS`, as a line of an ad starts.
     line_start: Box<str>,
@@ -39,7 +40,7 @@ impl Name {
         &self.0.line_start
     }
 
-    /// What follows this name in a line that is spelt and spaced as stock does.
+    /// The value's text, if `line` gives this name and is spelt and spaced as stock HTCondor writes it.
     #[inline(always)]
     pub(crate) fn value_in_line<'a>(&self, line: &'a [u8]) -> Option<&'a [u8]> {
         line.strip_prefix(self.0.line_start.as_bytes())

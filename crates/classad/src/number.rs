@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::syntax::is_space;
 
-/// `%.15E`, with HTCondor's spelling of the values that are not finite.
+/// Prints as C's `%.15E`, with HTCondor's spelling of the values that are not finite.
 pub(crate) struct ScientificNotation(pub(crate) f64);
 
 impl fmt::Display for ScientificNotation {
@@ -17,11 +17,14 @@ impl fmt::Display for ScientificNotation {
     }
 }
 
-/// `%g`: six significant digits, without trailing zeros.
+/// Prints as C's `%g`: six significant digits, without trailing zeros.
 pub(crate) fn general(value: f64) -> String {
-    let trimmed = |digits: &str| match digits.contains('.') {
-        true => digits.trim_end_matches('0').trim_end_matches('.').to_owned(),
-        false => digits.to_owned(),
+    let trimmed = |digits: &str| {
+        if digits.contains('.') {
+            digits.trim_end_matches('0').trim_end_matches('.').to_owned()
+        } else {
+            digits.to_owned()
+        }
     };
     match split_exponent(value, 5) {
         Some((_, exponent @ -4..=5)) => trimmed(&format!("{value:.*}", (5 - exponent) as usize)),
@@ -46,7 +49,7 @@ pub(crate) fn truncate_to_32(value: f64) -> i32 {
     i32::try_from(truncate(value)).unwrap_or(i32::MIN)
 }
 
-/// `strtod`: the number that `text` starts with.
+/// Reads the number that `text` starts with, as C's `strtod` does.
 pub(crate) fn leading_real(text: &str) -> Option<f64> {
     let text = text.trim_start_matches(is_space);
     let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);

@@ -68,7 +68,7 @@ impl BinaryOperator {
         self.grammar().0
     }
 
-    /// Higher binds more tightly.
+    /// How tightly the operator binds. A higher number binds more tightly.
     pub(crate) fn precedence(self) -> u8 {
         self.grammar().1
     }
@@ -124,7 +124,7 @@ impl BinaryOperator {
         result.unwrap_or(Value::Error)
     }
 
-    /// Overflow and oversized shifts do what HTCondor does on x86-64.
+    /// Applies the operator to integers. Overflow and oversized shifts do what HTCondor does on x86-64.
     fn on_ints(self, a: i64, b: i64) -> Option<i64> {
         Some(match self {
             Self::Add => a.wrapping_add(b),
@@ -178,7 +178,7 @@ pub(crate) fn compare_ignoring_case(a: &str, b: &str) -> Ordering {
     a.bytes().map(|byte| byte.to_ascii_lowercase()).cmp(b.bytes().map(|byte| byte.to_ascii_lowercase()))
 }
 
-/// `None` for two lists or two records, which cannot be compared.
+/// Evaluates `=?=`. Returns `None` for two lists or two records, which cannot be compared.
 fn identical(left: &Value<'_>, right: &Value<'_>) -> Option<bool> {
     match (left, right) {
         // To HTCondor, a list that a function made is of another type than one that was written.
@@ -206,7 +206,7 @@ enum NumericOperands {
     Reals(f64, f64),
 }
 
-/// Booleans count as integers, and one real makes both real.
+/// Converts two operands to one numeric type. Booleans count as integers, and one real makes both real.
 fn numbers(left: &Value<'_>, right: &Value<'_>) -> Option<NumericOperands> {
     Some(match (left, right) {
         (Value::Real(_), _) | (_, Value::Real(_)) => NumericOperands::Reals(left.as_real()?, right.as_real()?),

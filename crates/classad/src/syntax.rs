@@ -1,4 +1,4 @@
-//! From text to expressions, and back.
+//! Parses text into expressions, and prints expressions and values as text.
 
 mod error;
 mod lexer;
@@ -10,11 +10,12 @@ pub(crate) use lexer::{is_space, scalar};
 pub(crate) use parser::parse;
 pub(crate) use printer::ExprPrinter;
 
+/// HTCondor's two syntaxes for ClassAds, which differ mainly in their strings.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum SyntaxDialect {
-    /// What daemons speak: a backslash escapes only a quote.
+    /// Old ClassAd syntax, which daemons use on the wire. A backslash escapes only a quote.
     Old,
-    /// C's escapes. `eval()` reads it and `unparse()` writes it.
+    /// New ClassAd syntax, which has C's escapes. `eval()` reads it and `unparse()` writes it.
     New,
 }
 

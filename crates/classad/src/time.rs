@@ -22,21 +22,24 @@ pub struct AbsTime {
 }
 
 impl AbsTime {
-    /// In this machine's time zone.
+    /// The instant, shown in this machine's time zone.
     pub(crate) fn local(seconds: i64) -> Self {
         let nearest = if seconds < 0 { Timestamp::MIN } else { Timestamp::MAX };
         let instant = Timestamp::from_second(seconds).unwrap_or(nearest);
         Self { seconds, offset: TimeZone::system().to_offset(instant).seconds() }
     }
 
-    /// Four digits of year, then up to five fields of two digits with anything between them, then perhaps a zone.
+    /// Reads four digits of year, then up to five fields of two digits with anything between them, then perhaps a zone.
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let (mut rest, zone) = split_zone(text);
         let mut fields = [0, 1, 0, 0, 0, 0];
         for (field, width) in fields.iter_mut().zip([4, 2, 2, 2, 2, 2]) {
             rest = &rest[rest.iter().take_while(|b| !b.is_ascii_digit()).count()..];
             match rest.split_at_checked(width) {
-                Some((digits, after)) => (*field, rest) = (decimal(digits), after),
+                Some((digits, after)) => {
+                    *field = decimal(digits);
+                    rest = after;
+                }
                 None if width == 4 => return None,
                 None => {}
             }
@@ -98,7 +101,7 @@ impl fmt::Display for AbsTime {
 /// A date and a time of day, in any year that 64 bits of seconds reach.
 pub(crate) struct CivilTime {
     pub(crate) year: i64,
-    /// The same in all but its year, which is a multiple of 400 away.
+    /// The same date and time in a year that jiff can hold, which is a multiple of 400 years away.
     pub(crate) in_cycle: DateTime,
 }
 
@@ -108,7 +111,7 @@ impl CivilTime {
         Self { year: i64::from(in_cycle.year()) + 400 * seconds.div_euclid(CYCLE), in_cycle }
     }
 
-    /// From the year to the second.
+    /// The year, month, day, hour, minute and second.
     pub(crate) fn parts(&self) -> [i64; 6] {
         let time = self.in_cycle;
         [
@@ -121,12 +124,12 @@ impl CivilTime {
         ]
     }
 
-    /// Sunday is zero.
+    /// The day of the week, where Sunday is zero.
     pub(crate) fn day_of_week(&self) -> i64 {
         self.in_cycle.weekday().to_sunday_zero_offset().into()
     }
 
-    /// The first of January is zero.
+    /// The day of the year, where the first of January is zero.
     pub(crate) fn day_of_year(&self) -> i64 {
         i64::from(self.in_cycle.day_of_year()) - 1
     }

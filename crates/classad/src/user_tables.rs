@@ -12,7 +12,7 @@ pub trait UserTables: Send + Sync {
     fn home(&self, user: &str) -> Option<String>;
 }
 
-/// By daemon. As in HTCondor, every evaluation in the process sees them.
+/// The tables of each daemon, by its name. As in HTCondor, every evaluation in the process sees them.
 static INSTALLED: RwLock<Vec<(String, Arc<dyn UserTables>)>> = RwLock::new(Vec::new());
 
 /// Replaces the tables of the daemon with this name. The daemons of one process see each other's maps.

@@ -10,10 +10,12 @@ use crate::expr::{Expr, ExprNode, RecordField};
 use crate::syntax;
 use crate::time::AbsTime;
 
-/// It borrows from the ads and the expression that gave it, and prints in wire syntax.
+/// The result of an evaluation. It borrows from the ads and the expression that gave it, and prints in wire syntax.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Value<'a> {
+    /// The value of a missing attribute, and of most operations on one.
     Undefined,
+    /// The value of an operation that makes no sense, such as `1 / 0`.
     Error,
     Bool(bool),
     Int(i64),
@@ -22,7 +24,7 @@ pub enum Value<'a> {
     List(ListValue<'a>),
     Record(NestedAd<'a>),
     AbsTime(AbsTime),
-    /// In seconds.
+    /// An interval, in seconds.
     RelTime(f64),
 }
 
@@ -32,7 +34,7 @@ impl<'a> Value<'a> {
         self.as_bool() == Some(true)
     }
 
-    /// Of a boolean or a number.
+    /// The truth of a boolean or a number. Any number but zero is true.
     pub fn as_bool(&self) -> Option<bool> {
         match *self {
             Self::Bool(value) => Some(value),
@@ -42,7 +44,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// Of a boolean or a number; a real loses its fraction.
+    /// A number or a boolean as an integer. A real loses its fraction.
     pub fn as_int(&self) -> Option<i64> {
         match *self {
             Self::Bool(value) => Some(value.into()),
@@ -52,7 +54,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// Of a boolean or a number.
+    /// A number or a boolean as a real.
     pub fn as_real(&self) -> Option<f64> {
         match *self {
             Self::Bool(value) => Some(value.into()),
@@ -84,7 +86,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// Reads a wire text that is one scalar, without allocating. `None` means that it takes the parser.
+    /// Reads a wire text that is one scalar, without allocating. Returns `None` for a text that needs the parser.
     pub fn literal(text: &'a str) -> Option<Self> {
         syntax::scalar(text)
     }
@@ -127,14 +129,15 @@ impl<'a> FromIterator<Value<'a>> for Value<'a> {
     }
 }
 
-/// Two lists are equal if they print alike.
+/// The value of a list. Two lists are equal if they print alike.
 #[derive(Clone)]
 pub struct ListValue<'a>(pub(crate) ListMembers<'a>);
 
 #[derive(Clone)]
 pub(crate) enum ListMembers<'a> {
-    /// As they stand in the source, to be evaluated when they are asked for.
+    /// The expressions of a list literal, and the scope around it. Each is evaluated when it is asked for.
     Written(TreeSlice<'a, Expr>, LookupScope<'a>),
+    /// Values that a function has computed.
     Built(Arc<[Value<'a>]>),
 }
 
@@ -151,12 +154,14 @@ impl ListValue<'_> {
 #[derive(Clone)]
 pub struct NestedAd<'a>(pub(crate) NestedAdOrigin<'a>);
 
+/// What a record value stands for: one of the context's ads, or a record literal.
 #[derive(Clone)]
 pub(crate) enum NestedAdOrigin<'a> {
     Ad(&'a dyn EvalScope, MatchSide),
     Nested(Arc<RecordScope<'a>>),
 }
 
+/// The attributes of a record value, for printing or counting them.
 pub(crate) enum NestedAdContents<'r> {
     Ad(&'r dyn EvalScope),
     Fields(&'r [RecordField]),
@@ -202,7 +207,8 @@ impl PartialEq for NestedAd<'_> {
     }
 }
 
-/// Part of a tree: borrowed where it can be, since threads would contend for the count.
+/// The members of a list or a record in an expression tree. They are borrowed where possible, since threads would
+/// contend for the reference count.
 #[derive(Clone)]
 pub(crate) enum TreeSlice<'a, T> {
     Borrowed(&'a Arc<[T]>),

@@ -20,13 +20,18 @@ use crate::Name;
 
 const BUFFER_BYTES: usize = 256 << 10;
 
-/// The low two bits of a value's code. The rest is a length, or for `KNOWN` a number.
+/// The low two bits of a value's code say what kind it is. The other bits are the length of its text, or for `KNOWN`
+/// its number. This kind has no value.
 const REMOVED: u64 = 0;
+/// A text that is written in full and not numbered.
 const PLAIN: u64 = 1;
+/// A text that is written in full and takes the next number.
 const FIRST: u64 = 2;
+/// A text that was written before.
 const KNOWN: u64 = 3;
 
-/// The first error is kept for [`ArchiveWriter::finish`].
+/// Writes ads, and the numbers and strings around them. Its methods do not fail: the first error is kept for
+/// [`ArchiveWriter::finish`].
 pub struct ArchiveWriter<'a> {
     sink: &'a mut dyn Write,
     outcome: io::Result<()>,
@@ -38,30 +43,36 @@ pub struct ArchiveWriter<'a> {
     interned: WrittenObjects<'a, InternedValue>,
 }
 
-/// What has been written, by address. The borrow keeps an address from passing to another thing.
+/// The number of each object written so far, by its address. The borrow keeps an address from being reused.
 struct WrittenObjects<'a, T>(HashMap<*const T, u64>, PhantomData<&'a T>);
 
+/// Reads what an [`ArchiveWriter`] wrote, with the same calls in the same order.
+///
 /// It allocates only for what it has read, whatever the lengths claim. Its errors never quote the input.
 pub struct ArchiveReader<'a> {
     source: BufReader<&'a mut dyn Read>,
     bases: Vec<Arc<BaseTable>>,
     name_lists: Vec<Arc<NameList>>,
     interned: Vec<Arc<InternedValue>>,
-    /// The row that was read last.
+    /// The codes of the row that was read last.
     codes: Vec<u64>,
     texts: Vec<u8>,
 }
 
 impl<'a> ArchiveWriter<'a> {
     pub fn new(sink: &'a mut dyn Write) -> Self {
-        let buffer = Vec::with_capacity(2 * BUFFER_BYTES);
-        let texts = Vec::new();
-        let bases = WrittenObjects::new();
-        let name_lists = WrittenObjects::new();
-        let interned = WrittenObjects::new();
-        Self { sink, outcome: Ok(()), buffer, texts, bases, name_lists, interned }
+        Self {
+            sink,
+            outcome: Ok(()),
+            buffer: Vec::with_capacity(2 * BUFFER_BYTES),
+            texts: Vec::new(),
+            bases: WrittenObjects::new(),
+            name_lists: WrittenObjects::new(),
+            interned: WrittenObjects::new(),
+        }
     }
 
+    /// Writes an unsigned integer, seven bits to a byte.
     #[inline]
     pub fn number(&mut self, mut number: u64) -> &mut Self {
         while number >= 0x80 {
@@ -103,7 +114,8 @@ impl<'a> ArchiveWriter<'a> {
             while bits != 0 {
                 let position = word as u64 * 32 + u64::from(bits.trailing_zeros());
                 self.number(position - next);
-                (bits, next) = (bits & (bits - 1), position + 1);
+                bits &= bits - 1;
+                next = position + 1;
             }
         }
         self.name_list(&ad.added).row(&ad.values, ad.own_count())
@@ -111,9 +123,13 @@ impl<'a> ArchiveWriter<'a> {
 
     pub fn secrets(&mut self, secrets: &Secrets) -> &mut Self {
         self.number(secrets.expose_all().count() as u64);
-        secrets.expose_all().fold(self, |writer, (name, text)| writer.text(name.as_str()).text(&text))
+        for (name, text) in secrets.expose_all() {
+            self.text(name.as_str()).text(&text);
+        }
+        self
     }
 
+    /// Writes what is still buffered, and reports the first error.
     pub fn finish(mut self) -> io::Result<()> {
         self.flush_at(0);
         self.outcome
@@ -124,7 +140,10 @@ impl<'a> ArchiveWriter<'a> {
             return self.number(number + 1);
         }
         self.number(0).number(name_list.names().len() as u64);
-        name_list.names().iter().fold(self, |writer, name| writer.text(name.as_str()))
+        for name in name_list.names() {
+            self.text(name.as_str());
+        }
+        self
     }
 
     fn row(&mut self, values: &'a PackedValues, count: usize) -> &mut Self {
@@ -148,6 +167,7 @@ impl<'a> ArchiveWriter<'a> {
         self.flush_at(BUFFER_BYTES)
     }
 
+    /// Hands the buffer to the sink if it holds at least `least` bytes.
     fn flush_at(&mut self, least: usize) -> &mut Self {
         if self.buffer.len() >= least {
             if self.outcome.is_ok() {
@@ -164,17 +184,25 @@ impl<'a, T> WrittenObjects<'a, T> {
         Self(HashMap::default(), PhantomData)
     }
 
-    /// Its number, if it has been met before. Otherwise it takes the next.
+    /// The object's number, if it has been written before. Otherwise it takes the next number, and the result is
+    /// `None`.
     fn number_or_register(&mut self, object: &'a Arc<T>) -> Option<u64> {
         let next = self.0.len() as u64;
-        Some(*self.0.entry(Arc::as_ptr(object)).or_insert(next)).filter(|number| *number != next)
+        let number = *self.0.entry(Arc::as_ptr(object)).or_insert(next);
+        if number == next { None } else { Some(number) }
     }
 }
 
 impl<'a> ArchiveReader<'a> {
     pub fn new(source: &'a mut dyn Read) -> Self {
-        let (bases, name_lists, interned, codes, texts) = Default::default();
-        Self { source: BufReader::with_capacity(BUFFER_BYTES, source), bases, name_lists, interned, codes, texts }
+        Self {
+            source: BufReader::with_capacity(BUFFER_BYTES, source),
+            bases: Vec::new(),
+            name_lists: Vec::new(),
+            interned: Vec::new(),
+            codes: Vec::new(),
+            texts: Vec::new(),
+        }
     }
 
     /// The error for input that holds `what`, which no writer makes.
@@ -204,6 +232,7 @@ impl<'a> ArchiveReader<'a> {
         Ok(self.at_most(1)? == 1)
     }
 
+    /// Reads a number, and refuses one that is greater than `most`.
     pub fn at_most(&mut self, most: usize) -> io::Result<usize> {
         let number = usize::try_from(self.number()?).ok().filter(|number| *number <= most);
         number.ok_or_else(|| Self::damaged("a number that is out of range"))
@@ -211,7 +240,8 @@ impl<'a> ArchiveReader<'a> {
 
     pub fn bytes(&mut self) -> io::Result<&[u8]> {
         let length = self.number()?;
-        self.fill(length).map(|()| &self.texts[..])
+        self.fill(length)?;
+        Ok(&self.texts)
     }
 
     pub fn text(&mut self) -> io::Result<&str> {
@@ -296,21 +326,24 @@ impl<'a> ArchiveReader<'a> {
         for (_, range) in pieces.clone().filter(|(code, _)| code & 3 == FIRST) {
             self.interned.push(InternedValue::of(text(range)?).map_err(|_| bad_value())?);
         }
-        let shared =
+        let interned =
             |number: usize| self.interned.get(number).map(|value| ValueToPack::Stored(StoredValue::Interned(value)));
         let mut sources = Vec::with_capacity(count);
         for (code, range) in pieces {
             sources.push(match code & 3 {
                 REMOVED => ValueToPack::Removed,
                 PLAIN => ValueToPack::Text(text(range)?),
-                FIRST => shared(next).inspect(|_| next += 1).ok_or_else(bad_value)?,
-                _ => shared((code >> 2) as usize).ok_or_else(bad_value)?,
+                FIRST => {
+                    next += 1;
+                    interned(next - 1).ok_or_else(bad_value)?
+                }
+                _ => interned((code >> 2) as usize).ok_or_else(bad_value)?,
             });
         }
         Ok(sources)
     }
 
-    /// Reads so many bytes into `texts`.
+    /// Reads `length` bytes into `texts`.
     fn fill(&mut self, mut length: u64) -> io::Result<()> {
         self.texts.clear();
         while length > 0 {

@@ -9,9 +9,12 @@ use super::packed_values::{StoredValue, ValueToPack};
 use super::{Ad, AdError, AdStorage, Attribute, MAX_ATTRIBUTES, is_private};
 use crate::{Expr, Value};
 
-/// Changes apply in order. Private names are left out: see [`Secrets`](super::Secrets).
+/// Collects changes, and makes an [`Ad`] of them.
+///
+/// Changes apply in order. Private attributes are left out: see [`Secrets`](super::Secrets).
 #[derive(Clone, Default)]
 pub struct AdBuilder {
+    /// The ad that is being edited, or `None` for a new one.
     original: Option<Ad>,
     text: String,
     /// Each name, and its value unless it is removed, as pieces of `text`.
@@ -23,10 +26,12 @@ impl AdBuilder {
         Self { original: Some(original), text: String::with_capacity(256), changes: Vec::with_capacity(8) }
     }
 
+    /// Sets `name` to a literal value. A string is quoted, not parsed.
     pub fn set<'v>(&mut self, name: &str, value: impl Into<Value<'v>>) -> &mut Self {
         self.change(name, Some(&value.into()))
     }
 
+    /// Sets `name` to an unevaluated expression.
     pub fn set_expr(&mut self, name: &str, expr: &Expr) -> &mut Self {
         self.change(name, Some(expr))
     }
@@ -43,15 +48,18 @@ impl AdBuilder {
 
     /// Sets every attribute that `other` has.
     pub fn merge(&mut self, other: &Ad) -> &mut Self {
-        other.iter().fold(self, |builder, attribute| builder.copy(attribute.name().as_str(), attribute))
+        for attribute in other.iter() {
+            self.copy(attribute.name().as_str(), attribute);
+        }
+        self
     }
 
     pub fn remove(&mut self, name: &str) -> &mut Self {
         self.change(name, None)
     }
 
-    /// A value that has no wire form (a string with a NUL in it, say) becomes `error`.
-    /// New attributes past [`MAX_ATTRIBUTES`] are left out.
+    /// Makes the ad. A value that has no wire form (a string with a NUL in it, say) becomes `error`. New attributes
+    /// past [`MAX_ATTRIBUTES`] are left out.
     pub fn build(&self) -> Ad {
         let piece = |range: &Range<usize>| &self.text[range.clone()];
         let source =
@@ -65,7 +73,12 @@ impl AdBuilder {
             };
             match built {
                 Ok(ad) => return ad,
-                Err(_) => changes.iter_mut().for_each(|change| replace_invalid_with_error(&mut change.1)),
+                // Only a value that does not parse can fail the build, so the second attempt succeeds.
+                Err(_) => {
+                    for (_, value) in &mut changes {
+                        replace_invalid_with_error(value);
+                    }
+                }
             }
         }
     }
@@ -75,7 +88,10 @@ impl AdBuilder {
             let start = self.text.len();
             self.text.push_str(name);
             let middle = self.text.len();
-            let value = value.and_then(|value| write!(self.text, "{value}").ok()).map(|()| middle..self.text.len());
+            let value = match value {
+                Some(value) if write!(self.text, "{value}").is_ok() => Some(middle..self.text.len()),
+                _ => None,
+            };
             self.changes.push((start..middle, value));
         }
         self
@@ -88,14 +104,20 @@ fn replace_invalid_with_error(source: &mut ValueToPack) {
     }
 }
 
-/// The quick way, for when each change sets a name that the ad has kept a place for, as a collector's stamps do.
+/// The fast path, for when each change sets a name that the ad has reserved: one that it lists with no value. The
+/// collector takes this path when it sets attributes such as `LastHeardFrom` in each update.
 fn fill_reserved(original: &Ad, changes: &[(&str, ValueToPack)]) -> Option<Ad> {
     let AdStorage { base, overridden, added, values } = &*original.0;
-    let gap = |&(name, source)| Some((added.position(name).filter(|at| values.get(at.0).is_none())?.0, source));
-    let values = values.with_filled(original.0.own_count(), &changes.iter().map(gap).collect::<Option<Vec<_>>>()?)?;
+    let reserved = |&(name, source)| {
+        let (index, _) = added.position(name)?;
+        values.get(index).is_none().then_some((index, source))
+    };
+    let values =
+        values.with_filled(original.0.own_count(), &changes.iter().map(reserved).collect::<Option<Vec<_>>>()?)?;
     Some(Ad(Arc::new(AdStorage { base: base.clone(), overridden: overridden.clone(), added: added.clone(), values })))
 }
 
+/// Makes an ad with the base of `original`, whose overrides and additions are those of `original` plus `changes`.
 fn apply(original: &Ad, changes: &[(&str, ValueToPack)]) -> Result<Ad, AdError> {
     let old = &*original.0;
     let kept = |index| old.values.get(index).map_or(ValueToPack::Removed, ValueToPack::Stored);
@@ -107,7 +129,8 @@ fn apply(original: &Ad, changes: &[(&str, ValueToPack)]) -> Result<Ad, AdError> 
         let mut index = override_bits.first as usize;
         while bits != 0 {
             overrides.push((word * 32 + bits.trailing_zeros() as usize, kept(index)));
-            (bits, index) = (bits & (bits - 1), index + 1);
+            bits &= bits - 1;
+            index += 1;
         }
     }
     let inherited = overrides.len();
@@ -116,7 +139,7 @@ fn apply(original: &Ad, changes: &[(&str, ValueToPack)]) -> Result<Ad, AdError> 
             additions[index].1 = source;
         } else if let Some((position, _)) = old.base.name_list.position(name) {
             overrides.push((position, source));
-        } else if !matches!(source, ValueToPack::Removed) || may_have(&additions[old.added.names().len()..], name) {
+        } else if !source.is_removed() || may_have(&additions[old.added.names().len()..], name) {
             additions.push((name, source));
         }
     }
@@ -126,8 +149,7 @@ fn apply(original: &Ad, changes: &[(&str, ValueToPack)]) -> Result<Ad, AdError> 
         overrides.sort_by_key(|change| change.0);
         overrides.dedup_by_key(|change| change.0);
     }
-    if additions.len() == old.added.names().len() && !additions.iter().any(|(_, it)| matches!(it, ValueToPack::Removed))
-    {
+    if additions.len() == old.added.names().len() && !additions.iter().any(|(_, source)| source.is_removed()) {
         return assemble_with_names(
             old.base.clone(),
             &overrides,
@@ -137,20 +159,22 @@ fn apply(original: &Ad, changes: &[(&str, ValueToPack)]) -> Result<Ad, AdError> 
     }
     let mut additions = without_removed(additions);
     additions.truncate(MAX_ATTRIBUTES - old.base.name_list.names().len());
-    assemble(old.base.clone(), &overrides, additions).inspect(|ad| ad.0.added.keep())
+    let ad = assemble(old.base.clone(), &overrides, additions)?;
+    ad.0.added.keep();
+    Ok(ad)
 }
 
-/// Many are not searched. A removal that is kept needlessly only costs a pass over them all.
+/// Whether `attributes` may hold `name`. A long list is not searched: a removal that is kept needlessly costs only one
+/// pass over it.
 fn may_have(attributes: &[(&str, ValueToPack)], name: &str) -> bool {
     attributes.len() > 32 || attributes.iter().any(|(other, _)| other.eq_ignore_ascii_case(name))
 }
 
-/// What is left once removals have taken effect.
+/// Applies the removals among `attributes`, and cuts the rest to [`MAX_ATTRIBUTES`].
 fn without_removed<'a>(mut attributes: Vec<(&'a str, ValueToPack<'a>)>) -> Vec<(&'a str, ValueToPack<'a>)> {
-    if attributes.len() > MAX_ATTRIBUTES || attributes.iter().any(|(_, source)| matches!(source, ValueToPack::Removed))
-    {
+    if attributes.len() > MAX_ATTRIBUTES || attributes.iter().any(|(_, source)| source.is_removed()) {
         keep_last(&mut attributes);
-        attributes.retain(|(_, source)| !matches!(source, ValueToPack::Removed));
+        attributes.retain(|(_, source)| !source.is_removed());
         attributes.truncate(MAX_ATTRIBUTES);
     }
     attributes

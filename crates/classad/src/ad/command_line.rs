@@ -1,4 +1,7 @@
-//! What a job's ad says to run it with. Each of the two has an attribute in the syntax with quoting, and an older one.
+//! A job's arguments and environment.
+//!
+//! Each has an attribute in HTCondor's V2 syntax, which has quoting (`Arguments`, `Environment`), and an older one in
+//! the V1 syntax (`Args`, `Env`). The newer one wins.
 
 use std::sync::LazyLock;
 
@@ -6,6 +9,7 @@ use super::Ad;
 use crate::{EvalContext, Expr};
 
 impl Ad {
+    /// The job's arguments, split into words. The error is a clause whose subject is the job.
     pub fn arguments(&self) -> Result<Vec<String>, &'static str> {
         static WORDS: LazyLock<Option<Expr>> = LazyLock::new(|| {
             Expr::parse(r#"isString(Arguments) ? argsToList(Arguments) : argsToList(Args ?: "", 1)"#).ok()
@@ -13,6 +17,7 @@ impl Ad {
         self.words(&WORDS).ok_or("its Arguments attribute has an unclosed quote")
     }
 
+    /// The job's environment, as names and values. The error is a clause whose subject is the job.
     pub fn environment(&self) -> Result<Vec<(String, String)>, &'static str> {
         static WORDS: LazyLock<Option<Expr>> = LazyLock::new(|| {
             Expr::parse(r#"argsToList(isString(Environment) ? Environment : envV1ToV2(Env ?: ""))"#).ok()

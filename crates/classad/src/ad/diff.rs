@@ -1,21 +1,26 @@
-//! Reading lines as their differences from a relative, without hashing or parsing those that are the same.
+//! Reads an ad's lines as differences from a similar ad, without hashing or parsing the lines that are unchanged.
+//!
+//! This is the collector's hottest path: a slot's update repeats nearly all of the update before it.
 
 use super::lines::{assemble, assemble_with_names};
 use super::packed_values::ValueToPack;
 use super::{Ad, AdError, AdStorage, BaseTable, Secrets, is_private, split_line};
 use crate::Name;
 
+/// The state of a name that no line has given.
 const MISSING: u16 = u16::MAX;
+/// The state of a name whose line has the base's value.
 const UNCHANGED: u16 = u16::MAX - 1;
-/// Lets the smallest ads be shared too, though their private lines are no part of them.
+/// Differences allowed whatever an ad's size. They let the smallest ads share a base, though their private lines are
+/// not in it.
 const EXTRA_DIFFERENCES: usize = 4;
 
-/// In how many of so many attributes an ad may differ from its base.
+/// How many attributes of an ad of this size may differ from its base before sharing no longer pays.
 pub(super) fn max_differences(attributes: usize) -> usize {
     attributes / 4 + EXTRA_DIFFERENCES
 }
 
-/// `None` if the lines are too unlike the relative's base for sharing to pay.
+/// Reads `lines` into an ad that shares the base of `relative`. Returns `None` if they are too unlike that base.
 pub(super) fn read_against(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<Option<(Ad, Secrets)>, AdError> {
     let AdStorage { base, added, values, .. } = &*relative.0;
     let names = base.name_list.names();
@@ -24,7 +29,7 @@ pub(super) fn read_against(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<
     if names.len().abs_diff(lines.len()) > allowed {
         return Ok(None);
     }
-    // It was last read minutes ago, and the loop below would wait for memory at every other line.
+    // The relative was last read minutes ago, so the loop below would wait for memory at every other line.
     relative.warm_whole();
     // For each name of the base, and then each that the relative adds: MISSING, UNCHANGED, or an index into `changed`.
     let mut states = vec![MISSING; names.len() + extras.len()];
@@ -32,15 +37,17 @@ pub(super) fn read_against(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<
     let mut new = Vec::new();
     let mut private = Vec::new();
     let own_index = |position: usize| position.checked_sub(names.len()).or_else(|| relative.0.override_of(position));
-    // A daemon sends its attributes in the same order each time.
-    let mut number = 0;
+    // A daemon sends its attributes in the same order each time, so each line is first compared with the name that
+    // comes next in the base or among the added names. Only a line that is out of order is looked up by hash.
+    let mut line_number = 0;
     let mut next = 0;
     let mut next_extra = 0;
     loop {
-        let run = count_unchanged(base, next, &lines[number..]);
+        let run = count_unchanged(base, next, &lines[line_number..]);
         states[next..next + run].fill(UNCHANGED);
-        (number, next) = (number + run + 1, next + run);
-        let Some(line) = lines.get(number - 1).map(AsRef::as_ref) else { break };
+        line_number += run + 1;
+        next += run;
+        let Some(line) = lines.get(line_number - 1).map(AsRef::as_ref) else { break };
         if changed.len() + new.len() > allowed {
             return Ok(None);
         }
@@ -52,7 +59,7 @@ pub(super) fn read_against(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<
             Some(expected) => expected,
             None => {
                 let Ok(line) = str::from_utf8(line) else { return Ok(None) };
-                let (name, text) = split_line(line).ok_or(AdError::NotAnAttribute(number))?;
+                let (name, text) = split_line(line).ok_or(AdError::NotAnAttribute(line_number))?;
                 let extra = || added.position(name).map(|(index, known)| (names.len() + index, known));
                 match base.name_list.position(name).or_else(extra) {
                     Some((position, known)) if known.as_str() == name => (position, text.as_bytes()),
@@ -76,7 +83,7 @@ pub(super) fn read_against(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<
             states[position] = UNCHANGED;
             continue;
         }
-        // What the relative has already checked or interned need not be again.
+        // A value that the relative holds already is reused, which saves checking and interning it again.
         let old = own_index(position)
             .filter(|&index| values.texts()(index) == Some(text))
             .and_then(|index| values.get(index));
@@ -95,19 +102,18 @@ pub(super) fn read_against(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<
     let additions = extra_states.iter().map(|&state| source(state));
     let unused = extra_states.iter().filter(|state| **state == MISSING).count();
     let ad = if !new.is_empty() || unused > 2 * EXTRA_DIFFERENCES {
-        let known =
-            extras.iter().map(Name::as_str).zip(additions).filter(|(_, it)| !matches!(it, ValueToPack::Removed));
+        let known = extras.iter().map(Name::as_str).zip(additions).filter(|(_, value)| !value.is_removed());
         assemble(base.clone(), &overrides, known.chain(new).collect())?
     } else if overrides.is_empty() && extras.is_empty() && relative.0.overridden.is_empty() {
         relative.clone()
     } else {
-        // The names that this leaves empty are those that the collector is about to set again.
+        // The added names that the lines lack stay reserved, because the collector is about to set them again.
         assemble_with_names(base.clone(), &overrides, added.clone(), additions)?
     };
     Ok(Some((ad, Secrets::checked(private)?)))
 }
 
-/// How many of the lines, from the first on, are the base's from the position `start` on.
+/// Counts the leading lines that repeat the base's attributes, in order, from the position `start` on.
 #[inline(never)]
 fn count_unchanged(base: &BaseTable, start: usize, lines: &[impl AsRef<[u8]>]) -> usize {
     let text = base.values.texts();
@@ -123,7 +129,7 @@ fn count_unchanged(base: &BaseTable, start: usize, lines: &[impl AsRef<[u8]>]) -
     run
 }
 
-/// As `==`. Most names and values are so short that a call of `memcmp` costs more than comparing their two ends.
+/// The same as `==`. Most names and values are so short that calling `memcmp` costs more than comparing their two ends.
 #[inline(always)]
 fn bytes_equal(left: &[u8], right: &[u8]) -> bool {
     #[inline(always)]

@@ -1,4 +1,4 @@
-//! Making an ad from `Name = expression` lines, at a cost that follows what is new in them.
+//! Makes an ad from `Name = expression` lines, which is how ads travel on the wire.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -51,13 +51,14 @@ impl Ad {
     }
 }
 
-/// The text of the first line that gives `name`, spelt and spaced as stock does. A quick look, which may miss.
+/// Finds the value's text in the first line that gives `name`, without reading the ad. It misses a line that is not
+/// spelt and spaced as stock HTCondor writes it.
 pub fn peek_line<'a>(lines: &[&'a [u8]], name: &str) -> Option<&'a str> {
     let mut likely = lines.iter().filter(|line| line.get(name.len()) == Some(&b' '));
     str::from_utf8(likely.find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b" = "))?).ok()
 }
 
-/// The name and the expression's text, both trimmed.
+/// Splits `Name = expression` into the name and the expression's text, both trimmed.
 pub fn split_line(line: &str) -> Option<(&str, &str)> {
     let (name, text) = line.split_at(memchr::memchr(b'=', line.as_bytes())?);
     let name = name.trim_ascii();
@@ -65,15 +66,15 @@ pub fn split_line(line: &str) -> Option<(&str, &str)> {
     is_name.then(|| (name, text[1..].trim_ascii()))
 }
 
-/// An ad that is its own base.
+/// Makes an ad whose base holds all of `attributes`.
 pub(super) fn standalone(mut attributes: Vec<(&str, ValueToPack)>) -> Result<Ad, AdError> {
     let name_list = name_list_of(&mut attributes);
     let values = PackedValues::pack(attributes.iter().map(|attribute| attribute.1))
-        .map_err(|(index, why)| AdError::BadValue { name: attributes[index].0.into(), why })?;
+        .map_err(|(index, why)| AdError::BadValue { name: attributes[index].0.into(), why: why.to_string() })?;
     assemble(Arc::new(BaseTable { name_list, values }), &[], Vec::new())
 }
 
-/// `overrides` must be in the order of their positions.
+/// Makes an ad from a base and its differences from it. `overrides` must be in the order of their positions.
 pub(super) fn assemble(
     base: Arc<BaseTable>,
     overrides: &[(usize, ValueToPack)],
@@ -83,7 +84,7 @@ pub(super) fn assemble(
     assemble_with_names(base, overrides, added, additions.iter().map(|added| added.1))
 }
 
-/// As [`assemble`], for additions whose shape is at hand. There must be a value for each of its names.
+/// As [`assemble`], for additions whose name list is at hand. There must be a value for each of its names.
 pub(super) fn assemble_with_names<'a>(
     base: Arc<BaseTable>,
     overrides: &[(usize, ValueToPack<'a>)],
@@ -100,12 +101,15 @@ pub(super) fn assemble_with_names<'a>(
     let sources = additions.chain(overrides.iter().map(|changed| changed.1));
     let values = PackedValues::pack(sources).map_err(|(index, why)| {
         let overriding = || &base.name_list.names()[overrides[index - count].0];
-        AdError::BadValue { name: added.names().get(index).unwrap_or_else(overriding).as_str().into(), why }
+        AdError::BadValue {
+            name: added.names().get(index).unwrap_or_else(overriding).as_str().into(),
+            why: why.to_string(),
+        }
     })?;
     Ok(Ad(Arc::new(AdStorage { base, overridden: overridden.into(), added, values })))
 }
 
-/// Drops all but the last of each name from `attributes`.
+/// The name list for `attributes`. If a name repeats, all but its last value are first dropped from them.
 fn name_list_of(attributes: &mut Vec<(&str, ValueToPack)>) -> Arc<NameList> {
     loop {
         match NameList::of(attributes.iter().map(|attribute| attribute.0)) {
@@ -115,6 +119,7 @@ fn name_list_of(attributes: &mut Vec<(&str, ValueToPack)>) -> Arc<NameList> {
     }
 }
 
+/// Drops all but the last attribute of each name, without regard to case.
 pub(super) fn keep_last<T>(attributes: &mut Vec<(&str, T)>) {
     let mut seen = HashSet::new();
     attributes.reverse();

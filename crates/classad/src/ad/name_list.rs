@@ -1,4 +1,4 @@
-//! The names of a table in their order, with an index. All tables with the same names share one.
+//! The attribute names of an ad in their order, with a hash index. All ads with the same names share one list.
 
 use std::sync::Arc;
 
@@ -7,9 +7,10 @@ use parking_lot::Mutex;
 use crate::Name;
 use crate::intern::{self, Interner};
 
+/// An interned list of distinct names. A name's position is also the position of its value.
 pub(super) struct NameList {
     names: Box<[Name]>,
-    /// Open addressing; each entry is a position in `names`.
+    /// A hash table with open addressing. Each entry is a position in `names`.
     index: Box<[u16]>,
     hash: u64,
 }
@@ -19,7 +20,8 @@ const VACANT: u16 = u16::MAX;
 static NAME_LISTS: Interner<NameList> = Interner::new();
 
 impl NameList {
-    /// `None` if a name occurs twice. There must be fewer than 65,535 names.
+    /// Finds or makes the list of these names, of which there must be fewer than 65,535. Returns `None` if a name
+    /// occurs twice.
     pub(super) fn of<'a>(names: impl ExactSizeIterator<Item = &'a str> + Clone) -> Option<Arc<Self>> {
         let hash = names.clone().fold(intern::hash(b""), |all, name| {
             (all.rotate_left(23) ^ intern::hash(name.as_bytes())).wrapping_mul(0x9e37_79b9_7f4a_7c15)
@@ -43,7 +45,8 @@ impl NameList {
         Some(NAME_LISTS.add(hash, Self { names, index, hash }))
     }
 
-    /// Keeps a short one for a while. Every job's ad passes through the same dozen, and each would else be made anew.
+    /// Keeps a short list alive for a while after its last ad has gone. Every job's ad passes through the same dozen
+    /// lists, which would otherwise be rebuilt for each job.
     pub(super) fn keep(self: &Arc<Self>) {
         static RECENT: [Mutex<Option<Arc<NameList>>>; 256] = [const { Mutex::new(None) }; 256];
         if self.names.len() <= 128 {
@@ -69,6 +72,7 @@ impl NameList {
         }
     }
 
+    /// The position of a name in any case, and its spelling in this list.
     pub(super) fn position(&self, name: &str) -> Option<(usize, &Name)> {
         self.find(crate::name::folded_hash(name), |candidate| candidate.is(name))
     }

@@ -1,23 +1,30 @@
-//! A row of values, packed: three bytes each, in one piece with the text of the short ones.
+//! A row of attribute values, packed to take little memory.
+//!
+//! Each value has a three-byte code. The code of a short scalar points into the row's own text, which lies in the same
+//! allocation as the codes. The code of an expression or a long string points to an [`InternedValue`].
 
 use std::hint::black_box;
 use std::sync::Arc;
 
-use super::interned_value::{InternedValue, ParsedExpr};
+use super::interned_value::{InternedValue, ParsedExpr, ValueSyntaxError};
 use crate::Value;
 
 /// Scalars up to this length cost less to repeat than to share.
 const MAX_INLINE_BYTES: usize = 63;
-/// What the number in a code can count to. Scalars that would start later in a row are shared instead.
+/// How far the number in a code can count. Scalars that would start later in a row's text are interned instead.
 const CODE_RANGE: usize = 1 << 14;
-/// A third of a slot's values are pieces of this.
+/// The commonest values, run together. A third of a slot's values are substrings of this, and take no room in the row.
 const FREQUENT_TEXT: &str = "truefalseundefined0.01";
 
-/// Tags. One below them all is the length of a piece of the row's text.
+/// The first tag for a substring of [`FREQUENT_TEXT`]; its length is added to the tag. A lower tag is the length of a
+/// substring of the row's own text.
 const FREQUENT: u8 = 64;
+/// The tag of an attribute that has no value in this row.
 const REMOVED: u8 = 95;
+/// The first tag for an interned value. Each further tag adds [`CODE_RANGE`] to the value's index.
 const INTERNED: u8 = 96;
 
+/// The values of a base table, or those that one ad stores itself.
 #[derive(Default)]
 pub(super) struct PackedValues {
     /// The short values, and then the codes from the last to the first.
@@ -25,32 +32,43 @@ pub(super) struct PackedValues {
     interned: Box<[Arc<InternedValue>]>,
 }
 
-/// A tag and a number, in ASCII so that they may stand in a `str`.
+/// Says where a value is: a tag, and a 14-bit offset or index. The bytes are ASCII, so that they may stand in a `str`.
 #[derive(Clone, Copy)]
 pub(super) struct ValueCode([u8; 3]);
 
+/// One value of a row.
 #[derive(Clone, Copy)]
 pub(super) enum StoredValue<'a> {
     Inline(&'a str),
     Interned(&'a Arc<InternedValue>),
 }
 
-/// What a new cell is made from.
+/// A value on its way into a new row.
 #[derive(Clone, Copy)]
 pub(super) enum ValueToPack<'a> {
+    /// Wire text whose syntax has not been checked yet.
     Text(&'a str),
+    /// A value from another row, which needs no check.
     Stored(StoredValue<'a>),
     Removed,
 }
 
+impl ValueToPack<'_> {
+    #[inline(always)]
+    pub(super) fn is_removed(&self) -> bool {
+        matches!(self, Self::Removed)
+    }
+}
+
+/// A row that is being built.
 struct ValuePacker {
     text: String,
     interned: Vec<Arc<InternedValue>>,
 }
 
 impl PackedValues {
-    /// An error gives the index of the text that does not parse, and why.
-    pub(super) fn pack<'a>(sources: impl Iterator<Item = ValueToPack<'a>>) -> Result<Self, (usize, String)> {
+    /// Packs values into a new row. An error gives the index of the text that does not parse, and why.
+    pub(super) fn pack<'a>(sources: impl Iterator<Item = ValueToPack<'a>>) -> Result<Self, (usize, ValueSyntaxError)> {
         let count = sources.size_hint().0;
         let text = String::with_capacity(count * 16);
         let interned = Vec::with_capacity(count / 4);
@@ -63,7 +81,7 @@ impl PackedValues {
         Ok(packer.finish(&codes))
     }
 
-    /// A copy of this row of `count` values, with some that were removed filled in. `None` if a text does not parse.
+    /// Copies this row of `count` values, and fills in some that were removed. Returns `None` if a text does not parse.
     pub(super) fn with_filled(&self, count: usize, gaps: &[(usize, ValueToPack)]) -> Option<Self> {
         let (text, codes) = self.packed.split_at(self.packed.len() - count * size_of::<ValueCode>());
         let mut packer =
@@ -76,7 +94,7 @@ impl PackedValues {
         Some(packer.finish(&codes))
     }
 
-    /// `None` for an attribute that was removed.
+    /// The value at `index`, or `None` for an attribute that was removed.
     #[inline(always)]
     pub(super) fn get(&self, index: usize) -> Option<StoredValue<'_>> {
         self.decode(self.code(index))
@@ -100,7 +118,8 @@ impl PackedValues {
         Some(StoredValue::Inline(&text[number..number + usize::from(tag % FREQUENT)]))
     }
 
-    /// As [`PackedValues::get`], for comparing many texts.
+    /// Returns a function from an index to the value's bytes. It is quicker than [`PackedValues::get`] for comparing
+    /// many texts.
     #[inline(always)]
     pub(super) fn texts<'a>(&'a self) -> impl Fn(usize) -> Option<&'a [u8]> {
         let packed = self.packed.as_bytes();
@@ -117,18 +136,21 @@ impl PackedValues {
         }
     }
 
-    /// Draws the codes and the short values into the processor's cache.
+    /// Prefetches the codes and the short values into the processor's cache.
     pub(super) fn warm(&self) {
         warm(&self.packed);
     }
 
     pub(super) fn warm_interned(&self) {
         black_box(self.interned.iter().map(|value| value.text().len()).sum::<usize>());
-        self.interned.iter().for_each(|value| warm(value.text()));
+        for value in &self.interned {
+            warm(value.text());
+        }
     }
 }
 
-/// No read here depends on another, so the processor waits for them all at once. More than this would not stay.
+/// Reads one byte of each cache line. No read depends on another, so the processor waits for them all at once. It stops
+/// after 16 KiB, because more would not stay in the cache.
 #[inline]
 fn warm(text: &str) {
     black_box(text.as_bytes().chunks(64).take(256).fold(0, |all, line| all ^ line[0]));
@@ -136,7 +158,7 @@ fn warm(text: &str) {
 
 impl ValuePacker {
     #[inline(always)]
-    fn add(&mut self, source: ValueToPack) -> Result<ValueCode, String> {
+    fn add(&mut self, source: ValueToPack) -> Result<ValueCode, ValueSyntaxError> {
         let has_room = self.text.len() < CODE_RANGE;
         Ok(match source {
             ValueToPack::Removed => ValueCode::new(REMOVED, 0),
@@ -184,6 +206,7 @@ impl ValueCode {
     }
 }
 
+/// The code of a value that is part of [`FREQUENT_TEXT`].
 #[inline]
 fn frequent_code(piece: &str) -> Option<ValueCode> {
     let start = match piece {

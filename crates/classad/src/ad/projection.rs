@@ -1,4 +1,4 @@
-//! Fetching the same attributes from many ads, with one search for all the ads that have the same names.
+//! Fetches the attributes of a query's projection from many ads, with one search for all ads that have the same names.
 
 use std::sync::Arc;
 
@@ -9,18 +9,20 @@ use super::name_list::NameList;
 use super::{Ad, Attribute};
 use crate::Name;
 
-/// Bounds what a picker remembers, in bytes.
+/// The picker forgets its layouts when they take more than this.
 const MAX_CACHE_BYTES: usize = 256 << 10;
 
+/// Fetches one list of attributes from ad after ad, and remembers where they were found.
 #[derive(Default)]
 pub struct AttributePicker {
     names: Vec<Name>,
-    /// By the addresses of a base's shape and of the added one.
+    /// The layouts seen so far, by the addresses of an ad's two name lists: its base's and its added one.
     layouts: Mutex<HashMap<[usize; 2], ProjectionLayout>>,
 }
 
+/// Where each wanted attribute is, in every ad that has one pair of name lists.
 struct ProjectionLayout {
-    /// Held so that their addresses cannot pass to other shapes.
+    /// The lists are held so that their addresses, which are the key, cannot be reused by other lists.
     _name_lists: [Arc<NameList>; 2],
     locations: Box<[AttributeLocation]>,
 }
@@ -37,7 +39,7 @@ impl AttributePicker {
         Self { names, layouts: Mutex::default() }
     }
 
-    /// What [`Ad::get_as`] gives for each name.
+    /// The wanted attributes that `ad` has, in the order and the spelling in which they were asked for.
     pub fn pick<'a>(&'a self, ad: &'a Ad) -> Vec<Attribute<'a>> {
         let ad = &*ad.0;
         let mut layouts = self.layouts.lock();

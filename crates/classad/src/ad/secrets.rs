@@ -21,10 +21,11 @@ pub fn is_private(name: &str) -> bool {
 #[derive(Clone, Default, PartialEq)]
 pub struct Secrets(Box<[(Name, SecretText)]>);
 
-/// Most of a claim id is its daemon's address, which is no secret and is stored already.
+/// The wire text of a private attribute. Most of a claim id is its daemon's address, which is no secret and is interned
+/// already, so only the rest is stored here.
 #[derive(Clone)]
 struct SecretText {
-    /// A string whose text, less the closing quote, comes first.
+    /// The address as a quoted string. Less its closing quote, it is the start of the text.
     address: Option<Arc<InternedValue>>,
     rest: Arc<str>,
 }
@@ -44,13 +45,14 @@ impl Secrets {
         self.0.is_empty()
     }
 
-    /// These and `newer` together; `newer` wins.
+    /// These secrets together with `newer`, whose value wins where both have a name.
     pub fn merged(&self, newer: &Self) -> Self {
         let replaced: std::collections::HashSet<_> = newer.0.iter().map(|secret| &secret.0).collect();
         let kept = self.0.iter().filter(|secret| !replaced.contains(&secret.0));
         Self(newer.0.iter().chain(kept).take(super::MAX_ATTRIBUTES).cloned().collect())
     }
 
+    /// The secrets whose names `keep` accepts.
     pub fn only(&self, keep: impl Fn(&Name) -> bool) -> Self {
         Self(self.0.iter().filter(|secret| keep(&secret.0)).cloned().collect())
     }
@@ -78,16 +80,22 @@ impl Secrets {
         self.0.iter().find(|secret| secret.0.is(name)).map(|secret| secret.1.full_text())
     }
 
+    /// Takes the private lines of an ad, as names and wire texts, and checks their syntax.
     pub(super) fn checked(mut lines: Vec<(&str, &str)>) -> Result<Self, AdError> {
         if lines.len() > 2 || matches!(lines[..], [(first, _), (second, _)] if first.eq_ignore_ascii_case(second)) {
             keep_last(&mut lines);
         }
         let mut secrets: Vec<(Name, SecretText)> = Vec::with_capacity(lines.len());
         for &(name, text) in &lines {
-            super::interned_value::check_syntax(text).map_err(|why| AdError::BadValue { name: name.into(), why })?;
+            super::interned_value::check_syntax(text)
+                .map_err(|why| AdError::BadValue { name: name.into(), why: why.to_string() })?;
             // A startd sends each claim id under two names.
-            let same_value =
-                secrets.iter().zip(&lines).take(4).find(|(_, line)| line.1 == text).map(|(it, _)| it.1.clone());
+            let same_value = secrets
+                .iter()
+                .zip(&lines)
+                .take(4)
+                .find(|(_, line)| line.1 == text)
+                .map(|((_, earlier), _)| earlier.clone());
             secrets.push((Name::new(name), same_value.unwrap_or_else(|| SecretText::new(text))));
         }
         Ok(Self(secrets.into()))

@@ -1,3 +1,5 @@
+//! Ads behave as plain maps do, whatever storage they share.
+
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
@@ -6,7 +8,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 
-/// The plain twin of an ad: folded name to text.
+/// What an ad should hold: each name in lower case, with its text.
 type ModelAd = BTreeMap<String, String>;
 
 fn read(lines: &[String], relatives: &[&Ad]) -> Ad {
@@ -18,7 +20,7 @@ fn model(lines: &[String]) -> ModelAd {
 }
 
 fn assert_holds(ad: &Ad, expected: &ModelAd) {
-    // One for all cases, so that it meets both new shapes and known ones, and fills its memory.
+    // All cases share one picker, so that it meets both new and known name lists, and fills its cache.
     static PICKER: LazyLock<AttributePicker> =
         LazyLock::new(|| AttributePicker::new((0..400).map(|n| Name::new(&format!("a{n}"))).collect()));
     let picked = PICKER.pick(ad).into_iter().map(|a| (a.name().to_string(), a.text().to_string()));
@@ -64,7 +66,7 @@ proptest! {
             ad = read(&lines, &[&ad]);
             let mut expected = model(&lines);
             assert_holds(&ad, &expected);
-            // From the second version on, these fill the places that the stamps before them left.
+            // From the second version on, these fill the names that the version before left reserved.
             let stamp = "s".repeat(lines.len());
             ad = ad.edit().set("Heard", 7).set("Sender", stamp.as_str()).set("heard", true).build();
             expected.extend([("heard".into(), "true".into()), ("sender".into(), format!("{stamp:?}"))]);
@@ -123,9 +125,13 @@ fn an_ad_that_has_drifted_gets_a_base_whose_names_are_shared_whatever_their_orde
     let lines = Vec::from_iter((0..100).map(|n| format!("A{n} = 0")));
     let first = read(&lines, &[]);
     let mut edits = read(&Vec::from_iter(lines.iter().rev().cloned()), &[]).edit();
-    (0..20).for_each(|n| _ = edits.set(&format!("A{n}"), 1));
+    for n in 0..20 {
+        edits.set(&format!("A{n}"), 1);
+    }
     assert!(!edits.build().has_drifted());
-    (20..40).for_each(|n| _ = edits.set(&format!("A{n}"), 1));
+    for n in 20..40 {
+        edits.set(&format!("A{n}"), 1);
+    }
     let drifted = edits.build();
     let rebased = edits.build().rebased();
     assert!(drifted.has_drifted() && !rebased.has_drifted());

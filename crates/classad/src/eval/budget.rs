@@ -1,11 +1,12 @@
-//! What one evaluation may still use.
+//! Bounds the work and the stack depth of one evaluation, since any user can write an expression.
 
 use std::cell::Cell;
 use std::fmt;
 
 use crate::limits;
 
-/// Once any limit is reached it stays spent, and everything evaluates to `error` at once.
+/// What one evaluation may still use. Once a limit is reached the budget stays spent, and everything evaluates to
+/// `error` at once.
 pub(crate) struct EvalBudget {
     steps: Cell<usize>,
     depth: Cell<u32>,
@@ -20,6 +21,7 @@ impl EvalBudget {
         self.steps.get() == 0
     }
 
+    /// Whether more than `steps` are left.
     pub(crate) fn has(&self, steps: usize) -> bool {
         self.steps.get() > steps
     }
@@ -28,7 +30,7 @@ impl EvalBudget {
         self.depth.get()
     }
 
-    /// Whether there was enough.
+    /// Takes `steps` from the budget, and says whether there were enough.
     pub(crate) fn spend(&self, steps: usize) -> bool {
         self.steps.set(self.steps.get().saturating_sub(steps));
         !self.is_spent()
@@ -38,7 +40,7 @@ impl EvalBudget {
         self.spend(bytes / limits::BYTES_PER_STEP)
     }
 
-    /// Pays for what is written to it, and keeps none of it.
+    /// A writer that charges the budget for what is written to it, and keeps none of it.
     pub(crate) fn meter(&self) -> impl fmt::Write {
         BudgetMeter(self)
     }
@@ -64,11 +66,12 @@ struct BudgetMeter<'b>(&'b EvalBudget);
 
 impl fmt::Write for BudgetMeter<'_> {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        // Rounded up, for most pieces are shorter than a step.
-        self.0.spend(text.len().div_ceil(limits::BYTES_PER_STEP)).then_some(()).ok_or(fmt::Error)
+        // The cost is rounded up, because most pieces are shorter than a step.
+        if self.0.spend(text.len().div_ceil(limits::BYTES_PER_STEP)) { Ok(()) } else { Err(fmt::Error) }
     }
 }
 
+/// Gives back, when it is dropped, the stack depth that [`EvalBudget::descend`] took.
 pub(crate) struct DepthGuard<'b> {
     budget: &'b EvalBudget,
     outer_depth: u32,

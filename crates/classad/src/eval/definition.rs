@@ -18,6 +18,7 @@ pub(crate) enum AttributeReference<'a> {
 }
 
 impl<'a> AttributeReference<'a> {
+    /// The reference that `expr` is, if it is one.
     pub(crate) fn of(expr: &'a Expr) -> Option<Self> {
         match &expr.0 {
             ExprNode::Attribute(name, _) => Some(Self::Unscoped(name)),
@@ -51,9 +52,11 @@ impl<'a> AttributeReference<'a> {
     }
 }
 
+/// The result of looking for the attribute that a reference names.
 pub(crate) enum ReferenceResolution<'a> {
+    /// The scope that has the attribute, and its definition there.
     Found(LookupScope<'a>, AttributeDefinition<'a>),
-    /// With the place where the search ended.
+    /// No scope has the attribute. The search ended in this one.
     Missing(LookupScope<'a>),
     /// What stands before the dot is undefined.
     UndefinedScope,
@@ -61,6 +64,7 @@ pub(crate) enum ReferenceResolution<'a> {
     BadScope,
 }
 
+/// An attribute's unevaluated expression: one of an ad, or a record's field by its index.
 pub(crate) enum AttributeDefinition<'a> {
     Bound(Binding<'a>),
     Field(Arc<RecordScope<'a>>, usize),
@@ -76,7 +80,8 @@ impl AttributeDefinition<'_> {
 }
 
 impl<'a> ExprEvaluator<'_, 'a> {
-    /// With `fall_through`, an unscoped name is looked for in the other ad too.
+    /// Finds the attribute that `reference` names. With `fall_through`, an unscoped name is looked for in the other ad
+    /// too.
     pub(crate) fn resolve(&self, reference: &AttributeReference<'a>, fall_through: bool) -> ReferenceResolution<'a> {
         let name = reference.name();
         let container = match reference {
@@ -103,7 +108,7 @@ impl<'a> ExprEvaluator<'_, 'a> {
         }
     }
 
-    /// In the innermost ad or record alone.
+    /// Finds an attribute in the innermost ad or record alone.
     pub(crate) fn definition_here(&self, name: &Name) -> Option<AttributeDefinition<'a>> {
         match self.current_scope() {
             LookupScope::Nowhere => None,
@@ -133,7 +138,8 @@ impl<'a> ExprEvaluator<'_, 'a> {
         }
     }
 
-    /// Around two matched ads is the match, in which neither's attributes can be seen.
+    /// The scope that encloses all others. For two matched ads that is the match, in which neither's attributes can be
+    /// seen.
     fn outermost(&self) -> LookupScope<'a> {
         if self.is_matching() { LookupScope::Nowhere } else { LookupScope::Ad(MatchSide::My) }
     }

@@ -1,4 +1,7 @@
-//! What a name means: the two ads, the records inside them, and cycles.
+//! Finds and evaluates the attribute that a name stands for.
+//!
+//! A name is looked for in the innermost record, then in each enclosing one, then in the ad. An unscoped name that an
+//! ad lacks is looked for in the other ad of the match. An attribute that needs its own value finds it undefined.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -25,28 +28,30 @@ impl MatchSide {
     }
 }
 
-/// Where the search for a name begins.
+/// An ad or a record, in which the search for a name begins.
 #[derive(Clone)]
 pub(crate) enum LookupScope<'a> {
-    /// Around a record that a function made.
+    /// A scope with no attributes, such as the one around a record that a function made.
     Nowhere,
     Ad(MatchSide),
     Nested(Arc<RecordScope<'a>>),
 }
 
-/// A record, and what encloses it.
+/// A record, and the scope that encloses it.
 #[derive(Clone)]
 pub(crate) struct RecordScope<'a> {
     pub(crate) fields: TreeSlice<'a, RecordField>,
     pub(super) parent: LookupScope<'a>,
-    /// The ad that all of it is in.
+    /// The ad in which the record stands, however deeply.
     side: Option<MatchSide>,
+    /// How many records enclose the fields, this one included.
     depth: u32,
+    /// Whether an unscoped name that is not found goes on to the other ad.
     falls_through: bool,
 }
 
 impl LookupScope<'_> {
-    /// The same place, from which unscoped names go on to the other ad if it is a record that stands directly in an ad.
+    /// Lets unscoped names go on to the other ad, if this scope is a record that stands directly in an ad.
     pub(crate) fn falling_through(self) -> Self {
         match self {
             Self::Nested(mut nested) if matches!(nested.parent, Self::Ad(_)) => {
@@ -57,7 +62,7 @@ impl LookupScope<'_> {
         }
     }
 
-    /// Where an unscoped name is looked for last. A name inside a record normally has no such place.
+    /// The other ad, in which an unscoped name is looked for last. A name inside a record normally does not reach it.
     pub(super) fn fallback_scope(&self) -> Option<Self> {
         match self {
             Self::Nested(nested) if !nested.falls_through => None,
@@ -73,11 +78,12 @@ impl LookupScope<'_> {
         }
     }
 
-    /// Ads share equal expressions, so an address alone does not tell them apart.
+    /// What tells this scope from all others. Ads share equal expressions, so a record's address alone is not enough.
     fn identity(&self) -> (Option<MatchSide>, *const RecordField) {
         (self.side(), if let Self::Nested(nested) = self { nested.fields.as_ptr() } else { std::ptr::null() })
     }
 
+    /// A copy that borrows nothing from the expression in which it was written.
     fn detached<'any>(&self) -> LookupScope<'any> {
         match self {
             Self::Nowhere => LookupScope::Nowhere,
@@ -108,17 +114,20 @@ impl RecordScope<'_> {
     }
 }
 
-/// An attribute whose evaluation has begun and not ended.
+/// An attribute whose evaluation has begun and not ended. Each links to its caller, so that a cycle can be found.
 pub(super) struct AttributeInProgress<'s> {
     holder: (Option<MatchSide>, *const RecordField),
     name: &'s Name,
     caller: Option<&'s AttributeInProgress<'s>>,
 }
 
+/// The scope that [`ExprEvaluator::move_scope`] chose, for the rest of one attribute's evaluation.
 pub(super) type ScopeOverride = Cell<Option<&'static LookupScope<'static>>>;
 
 impl<'a> ExprEvaluator<'_, 'a> {
-    /// HTCondor stays where it last searched for a definition, until the attribute that it is evaluating ends. After
+    /// Makes later names be looked up from `to`.
+    ///
+    /// HTCondor stays where it last searched for a definition, until the attribute that it is evaluating ends. So after
     /// `countMatches(TARGET.x, …)`, `MY` and `TARGET` have changed places.
     pub(crate) fn move_scope(&self, to: &LookupScope<'_>) {
         let to = match to {
@@ -127,20 +136,24 @@ impl<'a> ExprEvaluator<'_, 'a> {
             LookupScope::Ad(MatchSide::Target) => &LookupScope::Ad(MatchSide::Target),
             LookupScope::Nested(_) => return,
         };
-        self.scope_override.inspect(|scope_override| scope_override.set(Some(to)));
+        if let Some(scope_override) = self.scope_override {
+            scope_override.set(Some(to));
+        }
     }
 
-    /// Where the search for a name begins.
+    /// The scope in which the search for a name begins.
     pub(super) fn current_scope(&self) -> &LookupScope<'a> {
         self.scope_override.and_then(Cell::get).unwrap_or(self.scope)
     }
 
+    /// Evaluates a name with no prefix.
     pub(super) fn unscoped(&self, name: &Name, keyword: Option<ScopeKeyword>) -> Value<'a> {
         self.search(self.current_scope(), name, keyword)
             .or_else(|| self.eval_own_attribute(&self.current_scope().fallback_scope()?, name))
             .unwrap_or(Value::Undefined)
     }
 
+    /// Evaluates `MY.name` or `TARGET.name`.
     pub(super) fn scoped(&self, ScopedReference { scope, in_target, name, keyword }: &ScopedReference) -> Value<'a> {
         let side = match self.current_scope() {
             LookupScope::Ad(side) if *in_target => side.other(),
@@ -150,10 +163,14 @@ impl<'a> ExprEvaluator<'_, 'a> {
                 return self.select(&self.unscoped(scope, Some(keyword)), name);
             }
         };
-        self.ad(side).and_then(|_| self.search(&LookupScope::Ad(side), name, *keyword)).unwrap_or(Value::Undefined)
+        if self.ad(side).is_none() {
+            return Value::Undefined;
+        }
+        self.search(&LookupScope::Ad(side), name, *keyword).unwrap_or(Value::Undefined)
     }
 
-    /// While two ads are matched, the outermost scope is the match, which holds only `LEFT` and `RIGHT`.
+    /// Evaluates `.name`, in the outermost scope. While two ads are matched that is the match, which holds only `LEFT`
+    /// and `RIGHT`.
     pub(super) fn absolute(&self, name: &Name) -> Value<'a> {
         let keyword = ScopeKeyword::of(name);
         let is_side = matches!(keyword, Some(ScopeKeyword::Left | ScopeKeyword::Right | ScopeKeyword::CurrentTime));
@@ -165,7 +182,7 @@ impl<'a> ExprEvaluator<'_, 'a> {
         .unwrap_or(Value::Undefined)
     }
 
-    /// `container.name`, which maps over a list.
+    /// Evaluates `container.name`. For a list, it selects from each member.
     pub(crate) fn select(&self, container: &Value<'a>, name: &Name) -> Value<'a> {
         let Some(_level) = self.budget.descend(2) else { return Value::Error };
         match container {
@@ -183,7 +200,7 @@ impl<'a> ExprEvaluator<'_, 'a> {
         self.list(self.members(list).map(|member| self.select(&member, name)))
     }
 
-    /// Looks outwards from `scope`.
+    /// Evaluates `name` in `scope`, or in the nearest enclosing scope that has it.
     fn search(&self, mut scope: &LookupScope<'a>, name: &Name, keyword: Option<ScopeKeyword>) -> Option<Value<'a>> {
         loop {
             let found = self.eval_own_attribute(scope, name).or_else(|| self.keyword_value(keyword?, scope));
@@ -207,7 +224,7 @@ impl<'a> ExprEvaluator<'_, 'a> {
                 self.enter(scope, name, |inside| inside.field(nested, index))
             }
         };
-        value.or(Some(Value::Undefined))
+        Some(value.unwrap_or(Value::Undefined))
     }
 
     pub(super) fn field(&self, nested: &RecordScope<'a>, index: usize) -> Value<'a> {
@@ -239,6 +256,7 @@ impl<'a> ExprEvaluator<'_, 'a> {
         }))
     }
 
+    /// What a keyword such as `MY` or `parent` stands for in `scope`, if anything.
     pub(super) fn keyword_value(&self, keyword: ScopeKeyword, scope: &LookupScope<'a>) -> Option<Value<'a>> {
         let matching = self.is_matching();
         let meant = match (keyword, scope) {
@@ -271,6 +289,7 @@ impl<'a> ExprEvaluator<'_, 'a> {
         }
     }
 
+    /// Makes the value of a record whose enclosing scope is `parent`.
     pub(crate) fn record(&self, fields: TreeSlice<'a, RecordField>, parent: LookupScope<'a>) -> Value<'a> {
         let depth = parent.depth() + 1;
         if depth > limits::RECORD_DEPTH {
@@ -292,6 +311,7 @@ impl<'a> ExprEvaluator<'_, 'a> {
         self.detached(short_lived.eval(expr))
     }
 
+    /// Copies what `value` borrows from its expression, and charges the budget for that.
     fn detached(&self, value: Value<'_>) -> Value<'a> {
         let Some(_level) = self.budget.descend(4) else { return Value::Error };
         let scope = |scope: &LookupScope<'_>| {

@@ -1,3 +1,5 @@
+//! Tests of operators and of name lookup, and the helpers with which other tests evaluate expressions.
+
 use crate::{Binding, EvalContext, EvalScope, Expr, Name};
 
 pub(crate) const NOW: i64 = 1_750_000_000;

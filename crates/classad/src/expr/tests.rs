@@ -1,3 +1,5 @@
+//! Tests of what can be learned from an expression without evaluating it.
+
 use proptest::prelude::*;
 
 use crate::eval::tests::{NOW, TestAd};

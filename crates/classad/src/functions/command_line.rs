@@ -1,4 +1,4 @@
-//! A job's arguments and environment, in HTCondor's first syntax (no quoting) and its second (single quotes).
+//! Functions of a job's arguments and environment, in HTCondor's V1 syntax (no quoting) and V2 syntax (single quotes).
 
 use std::collections::BTreeMap;
 
@@ -8,19 +8,28 @@ use crate::value::Value;
 
 const BLANKS: [char; 4] = [' ', '\t', '\n', '\r'];
 
+/// HTCondor's two ways to write arguments in one string.
+#[derive(Clone, Copy, PartialEq)]
+enum ArgsSyntax {
+    /// Words are split at blanks, and nothing can be quoted.
+    V1,
+    /// Single quotes protect blanks.
+    V2,
+}
+
 pub(super) fn args_to_list<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
-    let quoting = has_quoting(args)?;
+    let syntax = requested_syntax(args)?;
     let line = string(args.value(0))?;
-    Ok(args.evaluator.list(words(args, &line, quoting)?.into_iter().map(Value::from)))
+    Ok(args.evaluator.list(words(args, &line, syntax)?.into_iter().map(Value::from)))
 }
 
 pub(super) fn list_to_args<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
-    let quoting = has_quoting(args)?;
+    let syntax = requested_syntax(args)?;
     let words = list(args.value(0)).or(Err(ExceptionalValue::Error))?;
     let mut line = String::new();
     for word in args.evaluator.members(&words) {
         match string(word)? {
-            word if quoting => push_quoted(&mut line, &word),
+            word if syntax == ArgsSyntax::V2 => push_quoted(&mut line, &word),
             word if word.contains(BLANKS) => return Err(ExceptionalValue::Error),
             word => line.extend([if line.is_empty() { "" } else { " " }, &word]),
         }
@@ -44,7 +53,7 @@ pub(super) fn upgrade_environment<'a>(args: CallArgs<'_, 'a>) -> CallResult<Valu
 pub(super) fn merge_environment<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let mut environment = EnvironmentEntries::default();
     for value in (0..args.exprs.len()).map(|index| args.value(index)).filter(|value| *value != Value::Undefined) {
-        for entry in words(args, &string(value)?, true)? {
+        for entry in words(args, &string(value)?, ArgsSyntax::V2)? {
             environment.set(args, &entry)?;
         }
     }
@@ -70,14 +79,18 @@ impl EnvironmentEntries {
 
     fn line(&self) -> String {
         let mut line = String::new();
-        self.0.values().for_each(|entry| push_quoted(&mut line, entry));
+        for entry in self.0.values() {
+            push_quoted(&mut line, entry);
+        }
         line
     }
 }
 
-fn has_quoting(args: CallArgs<'_, '_>) -> CallResult<bool> {
+/// The syntax that the second argument asks for, which is V2 by default.
+fn requested_syntax(args: CallArgs<'_, '_>) -> CallResult<ArgsSyntax> {
     match args.value_or(1, 2) {
-        Value::Int(version) if matches!(version as i32, 1 | 2) => Ok(version as i32 == 2),
+        Value::Int(version) if version as i32 == 1 => Ok(ArgsSyntax::V1),
+        Value::Int(version) if version as i32 == 2 => Ok(ArgsSyntax::V2),
         _ => Err(ExceptionalValue::Error),
     }
 }
@@ -86,8 +99,8 @@ fn charge_word(args: CallArgs<'_, '_>) -> CallResult<()> {
     args.charge_bytes(limits::STEPS_PER_MEMBER * limits::BYTES_PER_STEP)
 }
 
-/// Inside single quotes, two of them stand for one.
-fn words(args: CallArgs<'_, '_>, line: &str, quoting: bool) -> CallResult<Vec<String>> {
+/// Splits a line into words. Inside single quotes, two of them stand for one.
+fn words(args: CallArgs<'_, '_>, line: &str, syntax: ArgsSyntax) -> CallResult<Vec<String>> {
     let mut words = Vec::new();
     let mut word = None::<String>;
     let mut quoted = false;
@@ -101,7 +114,7 @@ fn words(args: CallArgs<'_, '_>, line: &str, quoting: bool) -> CallResult<Vec<St
             continue;
         }
         let word = word.get_or_insert_default();
-        if c != '\'' || !quoting || (quoted && characters.next_if_eq(&'\'').is_some()) {
+        if c != '\'' || syntax == ArgsSyntax::V1 || (quoted && characters.next_if_eq(&'\'').is_some()) {
             word.push(c);
         } else {
             quoted = !quoted;
@@ -111,7 +124,7 @@ fn words(args: CallArgs<'_, '_>, line: &str, quoting: bool) -> CallResult<Vec<St
     if quoted { Err(ExceptionalValue::Error) } else { Ok(words) }
 }
 
-/// Quotes go around each run of characters that need them, not around the word.
+/// Appends a word in V2 syntax. Quotes go around each run of characters that need them, not around the word.
 fn push_quoted(line: &mut String, word: &str) {
     if !line.is_empty() {
         line.push(' ');
@@ -124,11 +137,9 @@ fn push_quoted(line: &mut String, word: &str) {
         }
         line.extend(std::iter::repeat_n(c, if c == '\'' { 2 } else { 1 }));
     }
-    line.push_str(if word.is_empty() {
-        "''"
+    if word.is_empty() {
+        line.push_str("''");
     } else if quoted {
-        "'"
-    } else {
-        ""
-    });
+        line.push('\'');
+    }
 }

@@ -38,7 +38,7 @@ pub(super) fn to_real(value: &Value<'_>) -> CallResult<f64> {
 }
 
 impl<'a> CallArgs<'_, 'a> {
-    /// What `string()` gives.
+    /// Converts a value to text, as `string()` does.
     pub(super) fn text(self, value: Value<'a>) -> CallResult<Cow<'a, str>> {
         match value {
             Value::Str(text) => Ok(text),
@@ -61,6 +61,7 @@ fn whole_seconds(seconds: f64) -> f64 {
     number::truncate(seconds) as f64
 }
 
+/// A string that charges the budget as it grows.
 struct MeteredString<'b> {
     budget: &'b EvalBudget,
     text: String,

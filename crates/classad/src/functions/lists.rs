@@ -4,6 +4,7 @@ use super::{CallArgs, CallResult, ExceptionalValue, list};
 use crate::operator::BinaryOperator;
 use crate::value::{NestedAdContents, Value};
 
+/// `size(x)`: the bytes of a string, the members of a list, or the attributes of a record.
 pub(super) fn size<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let size = match args.value(0) {
         Value::Str(text) => crate::bytes_from_text(&text).len(),
@@ -21,6 +22,7 @@ pub(super) fn size<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     Ok(Value::Int(size as i64))
 }
 
+/// `member(value, list)` with `==`, and `identicalMember(value, list)` with `=?=`.
 pub(super) fn member<'a>(args: CallArgs<'_, 'a>, equality: BinaryOperator) -> CallResult<Value<'a>> {
     let wanted = args.value(0);
     let members = list(args.value(1));
@@ -32,8 +34,17 @@ pub(super) fn member<'a>(args: CallArgs<'_, 'a>, equality: BinaryOperator) -> Ca
     }
 }
 
-/// `anyCompare` when `decisive` is true, and `allCompare` when it is false.
-pub(super) fn compare<'a>(args: CallArgs<'_, 'a>, decisive: bool) -> CallResult<Value<'a>> {
+/// How many members of a list a comparison must hold for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Quantifier {
+    Any,
+    All,
+}
+
+/// `anyCompare(operator, list, value)` and `allCompare(operator, list, value)`.
+pub(super) fn compare<'a>(args: CallArgs<'_, 'a>, quantifier: Quantifier) -> CallResult<Value<'a>> {
+    // One comparison with this result settles the answer.
+    let decisive = quantifier == Quantifier::Any;
     let symbol = args.value(0);
     let operator = match symbol.as_str().ok_or(ExceptionalValue::of(&symbol))? {
         "<" => BinaryOperator::Less,
@@ -72,7 +83,7 @@ pub(super) fn average<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     Ok(sum?.map_or(Value::Int(0), |sum| BinaryOperator::Divide.apply(&sum, &count.into())))
 }
 
-/// As in arithmetic, one real makes the result real, and booleans become integers.
+/// `min(list)` and `max(list)`. As in arithmetic, one real makes the result real, and booleans become integers.
 pub(super) fn extreme<'a>(args: CallArgs<'_, 'a>, beats: BinaryOperator) -> CallResult<Value<'a>> {
     let better = |best: Value<'a>, next: Value<'a>| {
         let winner = if beats.apply(&next, &best).is_true() { &next } else { &best };

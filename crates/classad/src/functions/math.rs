@@ -53,7 +53,7 @@ pub(super) fn random<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     }
 }
 
-/// These functions do not pass on `undefined`.
+/// Converts an argument to a real. The functions of numbers make `undefined` an error.
 fn real(value: &Value<'_>) -> CallResult<f64> {
     to_real(value).or(Err(ExceptionalValue::Error))
 }

@@ -10,6 +10,7 @@ use crate::limits;
 use crate::syntax::{self, SyntaxDialect};
 use crate::value::Value;
 
+/// `eval(text)`: parses a string in new syntax, and evaluates it in the current scope.
 pub(super) fn eval<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let source = args.text(args.value(0)).or(Err(ExceptionalValue::Error))?;
     // A tree is many times the size of its text.
@@ -19,7 +20,7 @@ pub(super) fn eval<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     Ok(args.evaluator.eval_transient(&expr))
 }
 
-/// The source of an attribute. Only a plain name finds one, and only in the innermost ad or record.
+/// `unparse(name)`: the source of an attribute. Only a plain name finds one, and only in the innermost ad or record.
 pub(super) fn unparse<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let definition = match AttributeReference::of(&args.exprs[0]).ok_or(ExceptionalValue::Error)? {
         AttributeReference::Unscoped(name) => args.evaluator.definition_here(name),
@@ -29,7 +30,8 @@ pub(super) fn unparse<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     args.printed(|printer| printer.indented().binding(&definition.binding())).map(Value::from)
 }
 
-/// The names that an attribute needs and cannot find, or whether any of them matches a pattern.
+/// `unresolved(name, pattern)`: the names that an attribute needs and cannot find, or whether any of them matches the
+/// pattern.
 pub(super) fn unresolved<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let reference = AttributeReference::of(&args.exprs[0]).ok_or(ExceptionalValue::Error)?;
     let ReferenceResolution::Found(scope, definition) = look_up(args, &reference) else {
@@ -47,7 +49,8 @@ pub(super) fn unresolved<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     Ok(names.into_iter().any(|name| pattern.is_match(name, budget) == Ok(true)).into())
 }
 
-/// Collects names by their lower case. `None` ends the whole search: HTCondor gives up at a cycle or a bad selection.
+/// Collects the names that `expr` cannot find, keyed by their lower case. `None` ends the whole search, since HTCondor
+/// gives up at a cycle or a bad selection.
 fn find_missing<'a>(args: CallArgs<'_, 'a>, expr: &'a Expr, missing: &mut BTreeMap<String, String>) -> Option<()> {
     let _level = args.evaluator.budget.descend(4)?;
     let (reference, rest) = match &expr.0 {
@@ -61,7 +64,11 @@ fn find_missing<'a>(args: CallArgs<'_, 'a>, expr: &'a Expr, missing: &mut BTreeM
     };
     let Some(reference) = reference else {
         let mut outcome = Some(());
-        expr.children(&mut |child| outcome = outcome.and_then(|()| find_missing(args, child, missing)));
+        expr.children(&mut |child| {
+            if outcome.is_some() {
+                outcome = find_missing(args, child, missing);
+            }
+        });
         return outcome;
     };
     follow_reference(args, &reference, missing)?;
@@ -89,6 +96,7 @@ fn follow_reference<'a>(
     Some(())
 }
 
+/// Resolves a reference, and leaves the scope where the search ended, as HTCondor does.
 fn look_up<'a>(args: CallArgs<'_, 'a>, reference: &AttributeReference<'a>) -> ReferenceResolution<'a> {
     let resolution = args.evaluator.resolve(reference, true);
     if let ReferenceResolution::Found(scope, _) | ReferenceResolution::Missing(scope) = &resolution {

@@ -1,4 +1,4 @@
-//! PCRE2, cached, and held to the evaluation's budget.
+//! Compiles and caches PCRE2 patterns, and holds each search to the evaluation's budget.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -14,6 +14,7 @@ use crate::limits;
 /// for the one that sufficed. The last is PCRE2's default, which HTCondor uses.
 const MATCH_LIMITS: [usize; 6] = [64, 1 << 10, 1 << 13, 1 << 16, 1 << 20, 10_000_000];
 
+/// The options of a pattern, which ClassAd functions take as a string of letters.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct RegexOptions {
     caseless: bool,
@@ -26,11 +27,17 @@ pub(super) struct RegexOptions {
 
 impl RegexOptions {
     pub(super) fn new(letters: &str) -> Self {
-        let [caseless, multi_line, dot_all, extended] = ['i', 'm', 's', 'x'].map(|letter| letters.contains(letter));
-        Self { caseless, multi_line, dot_all, extended, advancing: false }
+        Self {
+            caseless: letters.contains('i'),
+            multi_line: letters.contains('m'),
+            dot_all: letters.contains('s'),
+            extended: letters.contains('x'),
+            advancing: false,
+        }
     }
 }
 
+/// A compiled pattern, and what is needed to estimate the cost of a search with it.
 pub(super) struct CachedRegex {
     source: Box<str>,
     options: RegexOptions,
@@ -38,12 +45,12 @@ pub(super) struct CachedRegex {
     repeats: bool,
     /// Whether PCRE2 will try it only at the starts of lines.
     anchored: bool,
-    /// Compiled to machine code, under the first of the limits.
+    /// The pattern as machine code, under the first of [`MATCH_LIMITS`].
     jit: Regex,
 }
 
 thread_local! {
-    /// By the hash of source and options; a collision costs a compilation.
+    /// This thread's patterns, by the hash of their source and options. A collision costs a compilation.
     static CACHE: RefCell<HashMap<u64, Rc<CachedRegex>>> = RefCell::default();
 }
 
@@ -58,7 +65,7 @@ impl CachedRegex {
             let repeats = source.contains(['*', '+', '{']);
             let pattern = Rc::new(Self { source: source.into(), options, repeats, anchored: is_anchored(source), jit });
             if cache.len() >= limits::CACHED_PATTERNS {
-                // Half of them by chance, so that a working set that is a little too large still mostly hits.
+                // A random half is evicted, so that a working set that is a little too large still mostly hits.
                 cache.retain(|_, _| fastrand::bool());
             }
             cache.insert(key, pattern.clone());
@@ -85,7 +92,8 @@ impl CachedRegex {
         })
     }
 
-    /// `attempt` gives the offset of a match, and whatever else is wanted of it.
+    /// Runs `attempt` under rising match limits until one suffices. It gives the offset of a match, and whatever else
+    /// is wanted of it.
     fn search<T>(
         &self,
         subject: &[u8],
@@ -111,9 +119,10 @@ impl CachedRegex {
             if !budget.has(cost(subject.len())) {
                 break;
             }
-            let found = match limit == MATCH_LIMITS[0] {
-                true => attempt(&self.jit),
-                false => attempt(&compile(&self.source, self.options, limit, budget)?),
+            let found = if limit == MATCH_LIMITS[0] {
+                attempt(&self.jit)
+            } else {
+                attempt(&compile(&self.source, self.options, limit, budget)?)
             };
             budget.spend(cost(if let Ok(Some((start, _))) = found { start } else { subject.len() }));
             if let Ok(found) = found {
@@ -124,7 +133,8 @@ impl CachedRegex {
     }
 }
 
-/// Errs towards no: a pattern with any rare way of hiding a bracket is not looked into.
+/// Whether a match can start only at the start of a line. When in doubt it says no: a pattern with any rare way of
+/// hiding a bracket is not looked into.
 fn is_anchored(source: &str) -> bool {
     let obscure = ["\\Q", "\\c", "#", "(*", "(?C", "[]", "[^]", "[:", "[ ", "[^ ", "\t", "\\E"];
     if !(source.starts_with('^') || source.starts_with(".*")) || obscure.iter().any(|mark| source.contains(mark)) {

@@ -8,6 +8,7 @@ use super::{CallArgs, CallResult, ExceptionalValue, list, strict, string};
 use crate::value::Value;
 use crate::{bytes_from_text, text_from_bytes};
 
+/// `regexp(pattern, text, options)`.
 pub(super) fn matches<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let [source, subject, letters] = strict([args.value(0), args.value(1), args.value_or(2, "")])?;
     let budget = args.evaluator.budget;
@@ -49,7 +50,8 @@ pub(super) fn matches_item<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> 
     Ok(otherwise)
 }
 
-/// The option `f` keeps the text around matches, and `g` goes on after the first.
+/// `regexps`, `replace` and `replaceAll`, which differ in their `implied` options. The option `f` keeps the text around
+/// matches, and `g` goes on after the first.
 pub(super) fn substitute<'a>(args: CallArgs<'_, 'a>, implied: &str) -> CallResult<Value<'a>> {
     let [source, subject, template, letters] =
         strict([args.value(0), args.value(1), args.value(2), args.value_or(3, "")])?;
@@ -96,7 +98,8 @@ fn replace(args: CallArgs<'_, '_>, source: &str, subject: &[u8], template: &str,
     Ok(out)
 }
 
-/// `\0` to `\9` stand for groups. Naming one after the last that took part is an error.
+/// Appends `template`, in which `\0` to `\9` stand for groups. Naming a group after the last that took part is an
+/// error.
 fn expand(
     args: CallArgs<'_, '_>,
     mut template: &[u8],
@@ -109,8 +112,10 @@ fn expand(
         template = match template {
             [] => return Ok(()),
             [b'\\', digit @ b'0'..=b'9', rest @ ..] => {
-                let group =
-                    Some(usize::from(digit - b'0')).filter(|group| *group <= last).ok_or(ExceptionalValue::Error)?;
+                let group = usize::from(digit - b'0');
+                if group > last {
+                    return Err(ExceptionalValue::Error);
+                }
                 let text = groups.get(group).and_then(|(start, end)| subject.get(start..end)).unwrap_or_default();
                 args.charge_bytes(text.len())?;
                 out.extend(text);

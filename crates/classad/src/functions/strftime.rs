@@ -5,10 +5,10 @@ use jiff::tz::TimeZone;
 
 use crate::time::{AbsTime, CivilTime};
 
-/// HTCondor's buffer holds no more.
+/// The longest result, since HTCondor's buffer holds no more.
 const LONGEST: usize = 1022;
 
-/// `parts` run from the year to the second, and are shown as they are even if out of range.
+/// Formats a time whose `parts` run from the year to the second. They are shown as they are, even if out of range.
 pub(super) fn strftime(format: &str, parts: [i64; 6]) -> Option<String> {
     // A year that C cannot hold is an error, not an unknown directive.
     i32::try_from(parts[0]).ok()?;
@@ -33,11 +33,13 @@ pub(super) fn strftime(format: &str, parts: [i64; 6]) -> Option<String> {
         let width = if width.is_empty() { 0 } else { width.parse().ok().filter(|width| *width <= LONGEST)? };
         out.push_str(&styled(field, letter, flags, width));
     }
-    Some(out + rest).filter(|out| out.len() <= LONGEST)
+    out.push_str(rest);
+    if out.len() <= LONGEST { Some(out) } else { None }
 }
 
+/// What one directive stands for, before its flags and width are applied.
 enum StrftimeField {
-    /// With its usual width and padding.
+    /// A number, with its usual width and padding.
     Number(i64, usize, char),
     Text(String),
 }

@@ -36,7 +36,7 @@ impl DelimiterSet {
     }
 }
 
-/// Only a repeat of one delimiter that is not space leaves an empty item.
+/// `split(text, delimiters)`. Only a repeat of one delimiter that is not space leaves an empty item.
 pub(super) fn split<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let text = string(args.value(0))?;
     let delimiters = DelimiterSet::new(&string(args.value_or(1, ", \t"))?);
@@ -56,19 +56,21 @@ pub(super) fn size<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     Ok(Value::Int(delimiters.items(&list).count() as i64))
 }
 
-/// `finish` is given the sum and the count.
+/// `stringListSum` and `stringListAvg`. `finish` is given the sum and the count.
 pub(super) fn total<'a>(args: CallArgs<'_, 'a>, finish: fn(f64, f64) -> f64) -> CallResult<Value<'a>> {
     Ok(fold(args, 0.0, |sum, item| sum + item, finish)?.unwrap_or(Value::Real(0.0)))
 }
 
-/// HTCondor starts from the ends of C's positive `float`s, so the maximum of negative numbers is about zero.
+/// `stringListMin` and `stringListMax`. HTCondor starts from the ends of C's positive `float`s, so the maximum of
+/// negative numbers is about zero.
 pub(super) fn extreme<'a>(args: CallArgs<'_, 'a>, wanted: Ordering) -> CallResult<Value<'a>> {
     let start = if wanted == Ordering::Less { f32::MAX } else { f32::MIN_POSITIVE };
     let better = |best: f64, item: f64| if item.partial_cmp(&best) == Some(wanted) { item } else { best };
     fold(args, start.into(), better, |best, _| best)?.ok_or(ExceptionalValue::Undefined)
 }
 
-/// The result is an integer if every item is written as one, and `None` if there is no item.
+/// Combines the items as numbers. The result is an integer if every item is written as one, and `None` if there is no
+/// item.
 fn fold<'a>(
     args: CallArgs<'_, 'a>,
     mut result: f64,
@@ -91,7 +93,8 @@ fn list_and_delimiters<'a>(args: CallArgs<'_, 'a>) -> CallResult<(Cow<'a, str>, 
     Ok((string(args.value(0))?, DelimiterSet::new(&string(args.value_or(1, ", "))?)))
 }
 
-/// An undefined argument counts as empty, unless both are.
+/// `stringListMember`, `stringListSubsetMatch` and their caseless forms. An undefined argument counts as empty, unless
+/// both are undefined.
 pub(super) fn membership<'a>(
     args: CallArgs<'_, 'a>,
     test: fn(&str, &str, DelimiterSet) -> bool,
@@ -116,7 +119,8 @@ pub(super) fn has_in_any_case(wanted: &str, list: &str, delimiters: DelimiterSet
     delimiters.items(list).any(|item| item.eq_ignore_ascii_case(wanted))
 }
 
-/// `""` is a subset of anything, but a list of nothing but delimiters is a subset of nothing.
+/// Whether `list` has every item of `wanted`. `""` is a subset of anything, but a list of nothing but delimiters is a
+/// subset of nothing.
 pub(super) fn has_all(wanted: &str, list: &str, delimiters: DelimiterSet) -> bool {
     let mut found = contains_each(delimiters.items(wanted), || delimiters.items(list)).peekable();
     wanted.is_empty() || (found.peek().is_some() && found.all(|found| found))
@@ -129,6 +133,7 @@ pub(super) fn has_all_in_any_case(wanted: &str, list: &str, delimiters: Delimite
     wanted.is_empty() || (found.peek().is_some() && found.all(|found| found))
 }
 
+/// `stringListsIntersect(a, b, delimiters)`.
 pub(super) fn intersect<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let [a, b, delimiters] = strict([args.value(0), args.value(1), args.value_or(2, "")])?;
     let a = string(a)?;

@@ -27,7 +27,7 @@ pub(super) fn join<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     }
 }
 
-/// Skips what is undefined, and is undefined only if that leaves nothing.
+/// Joins the items that are not undefined. The result is undefined only if that leaves nothing.
 fn joined<'a>(
     args: CallArgs<'_, 'a>,
     separator: Value<'a>,
@@ -51,7 +51,8 @@ fn joined<'a>(
     if skipped && joined.is_none() { Err(ExceptionalValue::Undefined) } else { Ok(joined.unwrap_or_default().into()) }
 }
 
-/// Counts bytes. A negative offset is from the end, and a negative length leaves that much off the end.
+/// `substr(text, offset, length)`, which counts bytes. A negative offset is from the end, and a negative length leaves
+/// that much off the end.
 pub(super) fn substr<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let values = defined([args.value(0), args.value(1), args.value_or(2, i64::from(i32::MAX))])?;
     let [Value::Str(text), Value::Int(offset), Value::Int(length)] = values else {
@@ -71,11 +72,13 @@ pub(super) fn substr<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     }))
 }
 
+/// `strcmp` and `stricmp`.
 pub(super) fn compare<'a>(args: CallArgs<'_, 'a>, order: fn(&str, &str) -> Ordering) -> CallResult<Value<'a>> {
     let [a, b] = defined([args.value(0), args.value(1)])?;
     Ok(Value::Int(order(&args.text(a)?, &args.text(b)?) as i64))
 }
 
+/// `versioncmp`, `versionLT` and their like. `verdict` turns the order of the two versions into the result.
 pub(super) fn versions<'a>(args: CallArgs<'_, 'a>, verdict: fn(i64) -> Value<'a>) -> CallResult<Value<'a>> {
     let [a, b] = defined([args.value(0), args.value(1)])?;
     Ok(verdict(version_order(&args.text(a)?, &args.text(b)?)))

@@ -12,7 +12,8 @@ use crate::value::{TreeSlice, Value};
 
 const PARTS: [&str; 6] = ["Year", "Month", "Day", "Hours", "Minutes", "Seconds"];
 
-/// Numbers are cut to 32 bits, as in HTCondor. Only the parser reads a string; here one passes through.
+/// `absTime(seconds, offset)`. Numbers are cut to 32 bits, as in HTCondor. Only the parser reads a time from a string;
+/// here a string passes through.
 pub(super) fn absolute<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let offset = args.optional(1).map(|offset| match offset {
         Value::Int(offset) => Ok(offset as i32),
@@ -33,7 +34,7 @@ pub(super) fn absolute<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     Ok(Value::AbsTime(offset.map_or_else(|| AbsTime::local(seconds), |offset| AbsTime { seconds, offset })))
 }
 
-/// Only the parser reads a string; here one is zero, as in HTCondor.
+/// `relTime(seconds)`. Only the parser reads an interval from a string; here a string is zero, as in HTCondor.
 pub(super) fn relative<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     Ok(Value::RelTime(match args.value(0) {
         Value::Int(seconds) => (seconds as i32).into(),
@@ -52,7 +53,7 @@ pub(super) fn since_midnight<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>
     Ok(Value::RelTime(AbsTime::local(args.evaluator.now()).wall().rem_euclid(DAY) as f64))
 }
 
-/// In this machine's time zone, whatever offset the time has.
+/// `getYear` and its like, in this machine's time zone whatever offset the time has.
 pub(super) fn date_part<'a>(args: CallArgs<'_, 'a>, part: fn(CivilTime) -> i64) -> CallResult<Value<'a>> {
     let Value::AbsTime(time) = args.value(0) else { return Err(ExceptionalValue::Error) };
     Ok(part(AbsTime::local(time.seconds).civil()).into())
@@ -63,7 +64,7 @@ pub(super) fn days<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     Ok((truncate(seconds) / DAY).into())
 }
 
-/// The part that counts in `unit` seconds, up to `count`.
+/// `getHours`, `getMinutes` and `getSeconds`: the part that counts in `unit` seconds, up to `count`.
 pub(super) fn clock_part<'a>(args: CallArgs<'_, 'a>, unit: i64, count: i64) -> CallResult<Value<'a>> {
     let seconds = match args.value(0) {
         Value::AbsTime(time) => AbsTime::local(time.seconds).wall().rem_euclid(DAY),
@@ -73,6 +74,7 @@ pub(super) fn clock_part<'a>(args: CallArgs<'_, 'a>, unit: i64, count: i64) -> C
     Ok((seconds / unit % count).into())
 }
 
+/// `splitTime(time)`: a record of the parts of a time or an interval.
 pub(super) fn split<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let fields = match args.value(0) {
         Value::RelTime(seconds) => interval_fields(seconds),
@@ -89,7 +91,7 @@ pub(super) fn split<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     Ok(args.evaluator.record(TreeSlice::Shared(sorted_fields(fields)), LookupScope::Nowhere))
 }
 
-/// The first part that is not zero carries the sign.
+/// The parts of an interval. The first that is not zero carries the sign.
 fn interval_fields(total: f64) -> Vec<(&'static str, ExprNode)> {
     let whole = total.abs() as i64;
     let mut parts = [whole / DAY, whole % DAY / 3600, whole % 3600 / 60];
@@ -103,7 +105,7 @@ fn interval_fields(total: f64) -> Vec<(&'static str, ExprNode)> {
     parts.chain([("Seconds", ExprNode::Real(seconds)), ("Type", ExprNode::Str("RelativeTime".into()))]).collect()
 }
 
-/// Takes a time, or a record such as `splitTime` gives.
+/// `formatTime(time, format)`. It also takes a record such as `splitTime` gives.
 pub(super) fn format<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let parts = match args.value_or(0, args.evaluator.now()) {
         record @ Value::Record(_) => {
@@ -122,7 +124,7 @@ pub(super) fn format<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     strftime(&format, parts).map(Value::from).ok_or(ExceptionalValue::Error)
 }
 
-/// `[[[days+]hours:]minutes:]seconds`, of which only the first is signed.
+/// `interval(seconds)`, as `[[[days+]hours:]minutes:]seconds`, of which only the first part is signed.
 pub(super) fn interval<'a>(args: CallArgs<'_, 'a>) -> CallResult<Value<'a>> {
     let total = to_int(&args.value(0)).or(Err(ExceptionalValue::Error))? as i32;
     let sign = if total < 0 { "-" } else { "" };

@@ -4,7 +4,7 @@ use super::{CallArgs, CallResult, ExceptionalValue, string};
 use crate::value::Value;
 use crate::{UserTables, limits, user_tables};
 
-/// `without` gives the two halves of a name that has no `@`.
+/// `splitUserName` and `splitSlotName`. `without` gives the two halves of a name that has no `@`.
 pub(super) fn split_at_sign<'a>(args: CallArgs<'_, 'a>, without: fn(&str) -> (&str, &str)) -> CallResult<Value<'a>> {
     let name = string(args.value(0))?;
     let halves: [&str; 2] = name.split_once('@').unwrap_or_else(|| without(&name)).into();

@@ -1,3 +1,5 @@
+//! Hostile expressions stay within the limits on stack, time and memory.
+
 use super::*;
 use crate::eval::tests::{NOW, TestAd, check};
 use crate::{Ad, EvalContext, Expr, Name, Value};

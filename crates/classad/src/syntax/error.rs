@@ -8,7 +8,7 @@ const EXCERPT_CHARS: usize = 20;
 /// How much of a long line is shown on each side of the caret.
 const POINTER_CHARS: usize = 60;
 
-/// Its `Display` and `Debug` quote the source; [`SyntaxError::without_text`] does not.
+/// Why a text is not an expression. Its `Display` and `Debug` quote the source; [`SyntaxError::without_text`] does not.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SyntaxError(Box<SyntaxErrorDetails>);
 
@@ -44,12 +44,12 @@ impl SyntaxError {
         Self(Box::new(SyntaxErrorDetails { problem, offset, line, column, excerpt }))
     }
 
-    /// In bytes from the start of the source.
+    /// Where the fault is, in bytes from the start of the source.
     pub fn offset(&self) -> usize {
         self.0.offset
     }
 
-    /// Counted from one.
+    /// The line of the fault, counted from one.
     pub fn line(&self) -> usize {
         self.0.line
     }

@@ -20,9 +20,11 @@ pub(super) enum ExprToken<'a> {
     Operator(BinaryOperator),
     And,
     Or,
+    /// The operator `?:`.
     Elvis,
     /// Any other single byte; the parser knows which of them it wants.
     Mark(u8),
+    /// Text that is no token. The parser reports the problem when it gets there.
     Bad(SyntaxProblem),
     End,
 }
@@ -144,6 +146,7 @@ pub(crate) fn is_space(c: char) -> bool {
     matches!(c, ' ' | '\t'..='\r')
 }
 
+/// The token for a reserved word, in any case.
 pub(super) fn keyword(word: &str) -> Option<ExprToken<'static>> {
     let is = |keyword: &str| word.eq_ignore_ascii_case(keyword);
     Some(match word.len() {
@@ -157,6 +160,7 @@ pub(super) fn keyword(word: &str) -> Option<ExprToken<'static>> {
     })
 }
 
+/// Reads the number that `text` starts with, and gives its length too.
 fn number(text: &str) -> (ExprToken<'static>, usize) {
     let bytes = text.as_bytes();
     let digits = |from: usize| from + bytes[from..].iter().take_while(|b| b.is_ascii_digit()).count();
@@ -189,7 +193,8 @@ fn unclosed(quote: u8) -> SyntaxProblem {
     SyntaxProblem::Unclosed(if quote == b'"' { "string" } else { "quoted name" })
 }
 
-/// A backslash escapes a quote, unless that quote ends the line.
+/// Reads a quoted string in old syntax, and gives its length in the source too. A backslash escapes a quote, unless
+/// that quote ends the line.
 fn old_string(source: &str, quote: u8) -> Result<(Cow<'_, str>, usize), SyntaxProblem> {
     let bytes = source.as_bytes();
     let mut unescaped = String::new();
@@ -207,7 +212,8 @@ fn old_string(source: &str, quote: u8) -> Result<(Cow<'_, str>, usize), SyntaxPr
     Err(unclosed(quote))
 }
 
-/// As in C, strings with only space between them are one.
+/// Reads a quoted string in new syntax, and gives its length in the source too. As in C, strings with only space
+/// between them are one.
 fn new_string(source: &str, quote: u8) -> Result<(Cow<'_, str>, usize), SyntaxProblem> {
     let mut text = Vec::new();
     let mut rest = &source.as_bytes()[1..];

@@ -1,4 +1,7 @@
-//! Builds the tree, by precedence climbing.
+//! Builds the expression tree, by precedence climbing.
+//!
+//! From the loosest to the tightest, the levels are `? :`, `||`, `&&`, the binary operators, the unary operators, and
+//! the postfix operators `.name`, `[index]` and `?:`.
 
 use std::mem;
 
@@ -16,7 +19,7 @@ use crate::time::{self, AbsTime};
 
 type ParseResult<T = Expr> = Result<T, SyntaxError>;
 
-/// `depth` is how much of the stack's allowance the caller has already used.
+/// Parses a whole expression. `depth` is how much of [`limits::NESTING`] the caller has already used.
 pub(crate) fn parse(source: &str, dialect: SyntaxDialect, depth: u32) -> ParseResult {
     if source.len() > limits::SOURCE_BYTES {
         return Err(SyntaxError::new(SyntaxProblem::TooLong, source, source.floor_char_boundary(limits::SOURCE_BYTES)));
@@ -35,6 +38,7 @@ pub(crate) fn parse(source: &str, dialect: SyntaxDialect, depth: u32) -> ParseRe
 struct ExprParser<'a> {
     source: &'a str,
     lexer: ExprLexer<'a>,
+    /// The next token, which has not been consumed yet. It starts at `offset`.
     token: ExprToken<'a>,
     offset: usize,
     depth: u32,
@@ -53,6 +57,7 @@ impl<'a> ExprParser<'a> {
         Ok(Expr(ExprNode::Conditional(Box::new([condition, then, otherwise]))))
     }
 
+    /// Parses a run of `&&` and `||` in one loop, so that its length does not deepen the stack.
     fn disjunction(&mut self) -> ParseResult {
         let mut alternatives = Vec::new();
         let mut conditions = Vec::new();
@@ -71,7 +76,7 @@ impl<'a> ExprParser<'a> {
         }
     }
 
-    /// An operand, and the operators after it that bind more tightly than `floor`.
+    /// Parses an operand, and the operators after it that bind more tightly than `floor`.
     fn binary(&mut self, floor: u8) -> ParseResult {
         let first = self.unary()?;
         let mut steps = Vec::new();
@@ -166,7 +171,7 @@ impl<'a> ExprParser<'a> {
         Ok(ExprNode::Scoped(ScopedReference { scope: first, in_target, keyword: ScopeKeyword::of(&name), name }))
     }
 
-    /// From an opening bracket to its `close`.
+    /// Parses the expressions from an opening bracket to its `close`.
     fn members(&mut self, separators: &[u8], close: u8, wanted: &'static str) -> ParseResult<Vec<Expr>> {
         self.advance();
         let mut members = Vec::new();
@@ -201,7 +206,8 @@ impl<'a> ExprParser<'a> {
             return Err(self.expected("an attribute name"));
         }
         let name = self.name()?;
-        self.require(b'=', "`=`").map(|()| name)
+        self.require(b'=', "`=`")?;
+        Ok(name)
     }
 
     fn name(&mut self) -> ParseResult<Name> {
@@ -219,6 +225,7 @@ impl<'a> ExprParser<'a> {
         self.require(close, wanted).map(|()| inner)
     }
 
+    /// Runs `parse` deeper by `cost`, unless that would pass the limit on nesting.
     fn nested(&mut self, cost: u32, parse: impl FnOnce(&mut Self) -> ParseResult) -> ParseResult {
         if self.depth + cost > limits::NESTING {
             return Err(SyntaxError::new(SyntaxProblem::TooDeep, self.source, self.offset));
@@ -233,6 +240,7 @@ impl<'a> ExprParser<'a> {
         if self.eat(mark) { Ok(()) } else { Err(self.expected(wanted)) }
     }
 
+    /// Consumes the next token if it is `mark`, and says whether it was.
     fn eat(&mut self, mark: u8) -> bool {
         let found = matches!(self.token, ExprToken::Mark(found) if found == mark);
         if found {
@@ -253,7 +261,7 @@ impl<'a> ExprParser<'a> {
     }
 }
 
-/// `absTime("…")` and `relTime("…")` are how times are written as literals.
+/// Makes the node for a call. `absTime("…")` and `relTime("…")` become literals, since that is how times are written.
 fn call(name: Name, arguments: Vec<Expr>) -> Result<ExprNode, SyntaxProblem> {
     match &*arguments {
         [Expr(ExprNode::Str(text))] if name.is("absTime") => AbsTime::parse(text)

@@ -30,7 +30,8 @@ impl fmt::Display for Value<'_> {
     }
 }
 
-/// The old dialect parses back to what was printed. The new one is, byte for byte, what HTCondor's `unparse()` gives.
+/// Prints in either syntax. The old one parses back to what was printed. The new one is, byte for byte, what HTCondor's
+/// `unparse()` gives.
 pub(crate) struct ExprPrinter<'w> {
     out: &'w mut dyn Write,
     dialect: SyntaxDialect,
@@ -40,6 +41,7 @@ pub(crate) struct ExprPrinter<'w> {
     margin: Option<usize>,
 }
 
+/// The punctuation of a list or a record.
 struct BlockStyle {
     open: &'static str,
     separator: &'static str,
@@ -55,6 +57,7 @@ impl<'w> ExprPrinter<'w> {
         Self { out, dialect, ends_text: true, margin: None }
     }
 
+    /// Puts each member of a list or a record on a line of its own.
     pub(crate) fn indented(&mut self) -> &mut Self {
         self.margin = Some(0);
         self
@@ -68,9 +71,7 @@ impl<'w> ExprPrinter<'w> {
             ExprNode::And(operands) => self.separated(operands, " && ", Self::expr),
             ExprNode::Or(operands) => self.separated(operands, " || ", Self::expr),
             ExprNode::Conditional(operands) => self.conditional(operands),
-            ExprNode::Call(call) => {
-                self.name(&call.name).and_then(|()| self.bracketed("(", &call.arguments, ",", ")", Self::expr))
-            }
+            ExprNode::Call(call) => self.call(&call.name, &call.arguments),
             ExprNode::List(members) => self.block(LIST, members.iter(), Self::expr),
             ExprNode::Record(fields) => self.fields(fields),
             _ => self.leaf(expr),
@@ -86,11 +87,22 @@ impl<'w> ExprPrinter<'w> {
         }
     }
 
+    fn call(&mut self, name: &Name, arguments: &[Expr]) -> fmt::Result {
+        self.name(name)?;
+        self.bracketed("(", arguments, ",", ")", Self::expr)
+    }
+
     fn leaf(&mut self, expr: &Expr) -> fmt::Result {
         match &expr.0 {
             ExprNode::Attribute(name, _) => self.name(name),
-            ExprNode::Scoped(scoped) => self.name(&scoped.scope).and_then(|()| self.selection(&scoped.name)),
-            ExprNode::Absolute(name) => self.out.write_char('.').and_then(|()| self.name(name)),
+            ExprNode::Scoped(scoped) => {
+                self.name(&scoped.scope)?;
+                self.selection(&scoped.name)
+            }
+            ExprNode::Absolute(name) => {
+                self.out.write_char('.')?;
+                self.name(name)
+            }
             ExprNode::RelTime(seconds) => self.scalar(&Value::RelTime(*seconds)),
             _ => expr.as_literal().map_or(Ok(()), |value| self.scalar(&value)),
         }
@@ -202,7 +214,8 @@ impl<'w> ExprPrinter<'w> {
         let (symbol, operand) = match step {
             // `1.a` would read as a broken real.
             ChainStep::Select(name) if after_integer && self.dialect == SyntaxDialect::Old => {
-                return self.out.write_char(' ').and_then(|()| self.selection(name));
+                self.out.write_char(' ')?;
+                return self.selection(name);
             }
             ChainStep::Select(name) => return self.selection(name),
             ChainStep::Index(index) => return self.bracketed("[", [index], "", "]", Self::expr),

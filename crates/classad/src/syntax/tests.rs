@@ -1,3 +1,5 @@
+//! Tests that the parser and the printer agree, and that syntax errors say what is wrong.
+
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};

@@ -1,3 +1,5 @@
+//! Archived ads come back whole, and a damaged archive is refused or gives sound ads.
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -6,7 +8,9 @@ use super::*;
 fn written(ads: &[Ad]) -> Vec<u8> {
     let mut bytes = Vec::new();
     let mut writer = ArchiveWriter::new(&mut bytes);
-    ads.iter().for_each(|ad| _ = writer.ad(ad));
+    for ad in ads {
+        writer.ad(ad);
+    }
     writer.finish().unwrap();
     bytes
 }
@@ -14,7 +18,8 @@ fn written(ads: &[Ad]) -> Vec<u8> {
 fn read(mut bytes: &[u8], count: usize) -> io::Result<Vec<Ad>> {
     let mut reader = ArchiveReader::new(&mut bytes);
     let ads = (0..count).map(|_| reader.ad()).collect::<io::Result<_>>()?;
-    reader.finish().map(|()| ads)
+    reader.finish()?;
+    Ok(ads)
 }
 
 /// Each ad is an edit of the one before it, or starts afresh.
