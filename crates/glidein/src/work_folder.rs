@@ -27,7 +27,7 @@ impl TempWorkFolder {
             // It gets its subfolder only once it is locked.
             let execute = entry.path().join("execute");
             if is_ours && execute.exists() && File::open(entry.path()).is_ok_and(|lock| lock.try_lock().is_ok()) {
-                eyrie_startd::clear_jobs(&execute);
+                eyrie_exec::scratch::clear_jobs(&execute);
                 // What cannot be removed is tried again by the next one.
                 let _ = fs::remove_dir_all(entry.path());
             }

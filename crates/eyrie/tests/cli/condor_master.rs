@@ -115,7 +115,7 @@ fn it_answers_for_its_daemons_and_a_collector_on_port_0_is_found() {
 
     let collector = [Address::new("127.0.0.1", 0)];
     let query = Ad::builder().set("TargetType", "DaemonMaster").set("Requirements", true).build();
-    crate::rig::until(|| {
+    crate::harness::wait_until(|| {
         let ads =
             condor.ask(async |client| client.query(&collector, WireCommand::QUERY_MASTER_ADS, &query).await.unwrap());
         ads.iter().any(|(ad, _)| ad.string("Name").unwrap() == "mine@here")
@@ -137,7 +137,7 @@ fn l_and_a_move_the_masters_own_files_and_a_local_name_picks_its_knobs() {
 
     let before = eyrie_host::now();
     assert!(condor.condor_master("-pidfile pid -local-name MINE -r 60").status.success());
-    crate::rig::until(|| condor.path("deadline").exists());
+    crate::harness::wait_until(|| condor.path("deadline").exists());
     let deadline: i64 = fs::read_to_string(condor.path("deadline")).unwrap().trim().parse().unwrap();
     assert!((before..=eyrie_host::now()).contains(&(deadline - 3600)));
     condor.stop();
