@@ -2,8 +2,9 @@
 #![no_main]
 
 use std::io::Cursor;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use eyrie_host::Instant;
 use eyrie_wire::ccb::CcbMessage;
 use eyrie_wire::{Cipher, Message, Protection, Reassembler, SessionKey, Stream, WireError};
 use tokio::runtime::{Builder, Runtime};

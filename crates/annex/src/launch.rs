@@ -151,7 +151,7 @@ fn token(request: &AnnexRequest, pool: &PoolClient) -> Result<String, AnnexLaunc
     let settings = SecuritySettings::read(&pool.config)?;
     let user = settings.qualified(&request.identity);
     let key = settings.issuer_key().to_owned();
-    let seconds = [request.lease.as_secs() as i64].into_iter().chain(settings.longest_token()).min();
+    let seconds = [request.lease.as_secs() as i64].into_iter().chain(settings.max_token_lifetime()).min();
     let spec = TokenSpec { user: &user, key: &key, scopes: &[AccessLevel::AdvertiseStartd], seconds };
     Security::new(settings, now).mint(&spec).map_err(AnnexLaunchError::Token)
 }

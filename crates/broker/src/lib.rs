@@ -47,7 +47,7 @@ impl Broker {
             .daemon
             .route(&[Command::CCB_REQUEST], &[AccessLevel::Read], move |request| this.clone().request(request));
         let weak = Arc::downgrade(&broker);
-        broker.daemon.describe_also(move |ad| {
+        broker.daemon.extend_ad(move |ad| {
             if let Some(broker) = weak.upgrade() {
                 broker.stats.write(ad, broker.ccbids.get().map_or(0, |ccbids| ccbids.len()));
             }

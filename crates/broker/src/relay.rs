@@ -55,7 +55,7 @@ impl Broker {
         }
         // The broker makes a connect id of its own, since the requester's might be guessable, or be that of another
         // request.
-        let mut callback = self.daemon.expect_callback()?;
+        let mut callback = self.daemon.expect_reverse_connection()?;
         let address = self.address().to_string();
         let mut pending = queue.push(address.clone(), callback.connect_id(), message.name.clone())?;
         let hello = CcbMessage {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use eyrie_daemon::{AfterCommand, CommandError, CommandRequest, CpuActivity};
-use eyrie_wire::ccb::{CcbMessage, MAX_NOTE};
+use eyrie_wire::ccb::{CcbMessage, MAX_CCB_MESSAGE};
 use eyrie_wire::{Address, Stream};
 use tracing::{debug, info};
 
@@ -16,14 +16,14 @@ const MAX_CONNECT_ID: usize = 256;
 
 impl Broker {
     pub(crate) async fn request(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
-        request.stream()?.set_limit(MAX_NOTE);
+        request.stream()?.set_limit(MAX_CCB_MESSAGE);
         let mut message = CcbMessage::read(&mut request.receive().await?)?;
         let socket = request.peer().socket();
         message.name = format!("{} at {socket}", message.name);
         self.stats.add(BrokerCounter::Requests, 1);
         let outcome = match self.queue_for(&message) {
             Ok(queue) if message.wants_relay => match self.await_target(queue, &message, request.stream()?).await {
-                Ok(_) if !request.stay() => Err(CcbRefusal::Limit("COLLECTOR_MAX_FILE_DESCRIPTORS")),
+                Ok(_) if !request.try_make_lasting() => Err(CcbRefusal::Limit("COLLECTOR_MAX_FILE_DESCRIPTORS")),
                 Ok(relay) => {
                     let requester = request.into_stream()?;
                     self.daemon.spawn_for_peer(CpuActivity::Ccb.watch(Box::pin(relay.relay(requester))));

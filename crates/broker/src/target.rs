@@ -3,11 +3,11 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use eyrie_daemon::{AfterCommand, CommandError, CommandRequest, CpuActivity, logbook};
+use eyrie_daemon::{AfterCommand, CommandError, CommandRequest, CpuActivity, incident_log};
 use eyrie_host::{Instant, now};
-use eyrie_incidents::{Cause, Incident};
+use eyrie_incidents::{Incident, IncidentCause};
 use eyrie_security::Peer;
-use eyrie_wire::ccb::{CcbContact, CcbMessage, MAX_NOTE, unguessable};
+use eyrie_wire::ccb::{CcbContact, CcbMessage, MAX_CCB_MESSAGE, random_cookie};
 use eyrie_wire::{Address, Command, Stream, WireError};
 use tracing::{debug, info, warn};
 
@@ -41,13 +41,13 @@ impl Broker {
     /// HTCondor's daemons exit on a reply that has no contact, so a target is refused by hanging up.
     pub(crate) async fn register(self: Arc<Self>, mut request: CommandRequest) -> Result<AfterCommand, CommandError> {
         let off = || CommandError::Refused("ENABLE_CCB_SERVER is false here, or the broker is stopping".into());
-        request.stream()?.set_limit(MAX_NOTE);
+        request.stream()?.set_limit(MAX_CCB_MESSAGE);
         let message = CcbMessage::read(&mut request.receive().await?)?;
         let socket = request.peer().socket();
         if self.targets.lock().is_none() {
             return Err(off());
         }
-        if !request.stay() {
+        if !request.try_make_lasting() {
             return Ok(AfterCommand::Close);
         }
         let (lease, cookie) = self.assign_ccbid(&message, socket).await?;
@@ -107,7 +107,7 @@ impl Broker {
                 Err(why) => warn!(peer = %socket, "{} gets a new CCB id in place of {id}: {why}", message.name),
             }
         }
-        let cookie = unguessable()?;
+        let cookie = random_cookie()?;
         let full = || CommandError::Refused("this broker has as many targets as it can; add another".into());
         Ok((ccbids.assign(ip, cookie).ok_or_else(full)?, cookie))
     }
@@ -120,10 +120,10 @@ fn host_in(name: &str) -> Option<Box<str>> {
 
 impl CcbTarget {
     fn note_loss(&self, why: &WireError) {
-        let cause = if matches!(why, WireError::Closed) { Cause::CcbClosed } else { Cause::CcbLost };
+        let cause = if matches!(why, WireError::Closed) { IncidentCause::CcbClosed } else { IncidentCause::CcbLost };
         let address = Some(self.socket.ip());
         let detail = &format!("the link of CCB id {} ended: {why}", self.lease.id);
-        logbook().note(Incident { cause, address, host: self.host.as_deref(), site: None, detail }, now());
+        incident_log().note(Incident { cause, address, host: self.host.as_deref(), site: None, detail }, now());
     }
 
     /// Sends the target its requests and reads its reports, until the connection ends.

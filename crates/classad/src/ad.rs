@@ -103,7 +103,7 @@ impl Ad {
     }
 
     /// As [`Ad::get`], but the attribute is spelt as it was asked for.
-    pub fn get_as<'a>(&'a self, name: &'a Name) -> Option<Attribute<'a>> {
+    pub fn get_spelt_as<'a>(&'a self, name: &'a Name) -> Option<Attribute<'a>> {
         self.get(name).map(|found| Attribute { name, ..found })
     }
 
@@ -126,7 +126,7 @@ impl Ad {
     }
 
     /// The attributes that `other` lacks or has with another text. It is quick for an edited copy of `other`.
-    pub fn beyond(&self, other: &Ad) -> Vec<Attribute<'_>> {
+    pub fn differences_from(&self, other: &Ad) -> Vec<Attribute<'_>> {
         let AdStorage { base, overridden, added, values } = &*self.0;
         let differs = |own: &Attribute| other.get(own.name).is_none_or(|theirs| theirs.text() != own.text());
         if !Arc::ptr_eq(base, &other.0.base) || other.0.own_count() > 0 {
@@ -148,7 +148,7 @@ impl Ad {
         match self.attribute(name).map(|attribute| (attribute.name, attribute.binding())) {
             None => Value::Undefined,
             Some((_, Binding::Value(value))) => value,
-            Some((name, Binding::Expr(_))) => EvalContext::brief().my(self).attribute(name),
+            Some((name, Binding::Expr(_))) => EvalContext::for_field().my(self).attribute(name),
         }
     }
 
@@ -179,20 +179,20 @@ impl Ad {
 
     /// Prefetches ads that are about to be read into the processor's cache. The reads overlap, so that many ads take
     /// little longer than one.
-    pub fn warm<'a>(ads: impl Iterator<Item = &'a Ad> + Clone) {
+    pub fn prefetch<'a>(ads: impl Iterator<Item = &'a Ad> + Clone) {
         black_box(ads.clone().map(|ad| ad.0.overridden.len()).sum::<usize>());
         for AdStorage { base, overridden, values, .. } in ads.map(|ad| &*ad.0) {
             let override_bits = overridden.iter().step_by(8).fold(0, |all, word| all ^ word.bits);
             black_box((override_bits, Arc::as_ptr(&base.name_list)));
-            values.warm();
+            values.prefetch();
         }
     }
 
     /// As [`Ad::warm`], for one ad of which every value is about to be read.
-    pub fn warm_whole(&self) {
-        Self::warm([self].into_iter());
-        self.0.base.values.warm();
-        self.0.base.values.warm_interned();
+    pub fn prefetch_all_values(&self) {
+        Self::prefetch([self].into_iter());
+        self.0.base.values.prefetch();
+        self.0.base.values.prefetch_interned();
     }
 
     fn find(&self, hash: u64, is_wanted: impl Fn(&Name) -> bool) -> Option<Attribute<'_>> {

@@ -50,13 +50,13 @@ impl<'a> EvalContext<'a> {
     }
 
     /// A context with no clock and a very small budget, for reading a field on a thread that others wait for.
-    pub fn brief() -> Self {
+    pub fn for_field() -> Self {
         Self { steps: crate::limits::BRIEF_STEPS, ..Self::new(0) }
     }
 
     /// A context whose budget lasts a few milliseconds at most, for a policy that is evaluated on a thread that others
     /// wait for.
-    pub fn modest(now: i64) -> Self {
+    pub fn for_policy(now: i64) -> Self {
         Self { steps: crate::limits::STEPS / 25, ..Self::new(now) }
     }
 

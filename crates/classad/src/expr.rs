@@ -108,7 +108,7 @@ impl Expr {
     ///
     /// Each inner list is a set of alternatives: at least one of its attributes must equal its string, if case is
     /// ignored.
-    pub fn demanded_strings(&self) -> Vec<Vec<(&Name, &str)>> {
+    pub fn required_strings(&self) -> Vec<Vec<(&Name, &str)>> {
         if self.moves_scope() { Vec::new() } else { self.string_demands() }
     }
 

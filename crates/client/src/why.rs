@@ -4,7 +4,7 @@ mod job_search;
 mod negotiators;
 mod workers;
 
-use eyrie_why::{IdleReport, JobOrCluster, JobReport, Reason, WhyQuestion, explain_status};
+use eyrie_why::{IdleReport, JobOrCluster, JobReport, WaitReason, WhyQuestion, explain_status};
 use job_search::JobSearch;
 pub use job_search::{JobSearchError, JobSearchScope};
 pub use negotiators::{AskNegotiatorsError, NegotiatorReports};
@@ -46,9 +46,11 @@ pub async fn about_job(
     let id = job.as_ref().and_then(JobOrCluster::of).unwrap_or(id);
     let from_status = match &job {
         Some(job) => explain_status(id, job, eyrie_host::now()),
-        None if schedds.is_empty() => {
-            Some(JobReport::new(id, Reason::UnknownJob, "There is no such job; --schedd names another schedd.".into()))
-        }
+        None if schedds.is_empty() => Some(JobReport::new(
+            id,
+            WaitReason::UnknownJob,
+            "There is no such job; --schedd names another schedd.".into(),
+        )),
         None => None,
     };
     let schedd_of_job = if job.is_some() { schedds.first().cloned() } else { None };

@@ -10,7 +10,7 @@ use std::time::Duration;
 use eyrie_daemon::{CommandRequest, ConnectionState, CpuActivity, ProbeResult};
 use eyrie_host::hash::SipHashSet;
 use eyrie_host::{HostLocal, now};
-use eyrie_incidents::Cause;
+use eyrie_incidents::IncidentCause;
 use eyrie_security::Peer;
 use eyrie_store::{AdKind, AdRecord};
 use eyrie_wire::Address;
@@ -60,7 +60,8 @@ impl Collector {
             records: SipHashSet::default(),
             prune_at: 0,
         };
-        let Some(connection) = request.follower(new).filter(|connection| connection.is_own != Some(false)) else {
+        let Some(connection) = request.connection_state(new).filter(|connection| connection.is_own != Some(false))
+        else {
             return;
         };
         if let Some(record) = self.store.get(&stored.kind, &stored.key) {
@@ -92,7 +93,7 @@ impl Collector {
         let Some(slots) = slots else { return };
         let what = format!("a startd has gone without a word; slots removed: {slots}");
         info!(peer = %connection.peer.socket(), "{what}");
-        self.note_incident(Cause::Died, &ad, Some(connection.peer.socket().ip()), &what);
+        self.note_incident(IncidentCause::Died, &ad, Some(connection.peer.socket().ip()), &what);
         for collector in self.lineage() {
             let window = collector.settings.read().window;
             collector.stats.lock().count_departure(slots, now(), window);
@@ -104,17 +105,17 @@ impl Collector {
         let probe = async || {
             let settings = self.settings();
             if !settings.probes || connection.current_ads(self).next().is_none() {
-                return ProbeResult::Nothing;
+                return ProbeResult::Inconclusive;
             }
             self.daemon.probe(address, connection.peer.socket().ip(), &settings.probe_brokers).await
         };
         match probe().await {
             ProbeResult::Gone => return true,
-            ProbeResult::Nothing => return false,
+            ProbeResult::Inconclusive => return false,
             ProbeResult::TurnedAway => sleep(PROBE_DELAY).await,
-            ProbeResult::Unlisted => sleep(self.settings().reregistration).await,
+            ProbeResult::NotRegistered => sleep(self.settings().reregistration).await,
         }
-        probe().await != ProbeResult::Nothing
+        probe().await != ProbeResult::Inconclusive
     }
 }
 

@@ -4,9 +4,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use eyrie_classad::Ad;
-use eyrie_daemon::{AfterCommand, CommandError, CommandRequest, CpuActivity, logbook};
+use eyrie_daemon::{AfterCommand, CommandError, CommandRequest, CpuActivity, incident_log};
 use eyrie_host::{HostLocal, now};
-use eyrie_incidents::{Cause, Incident, WorkerQuery};
+use eyrie_incidents::{Incident, IncidentCause, WorkerQuery};
 use eyrie_security::Peer;
 use eyrie_store::AdKind;
 use eyrie_wire::Address;
@@ -25,19 +25,19 @@ impl Collector {
     pub(crate) fn note_arrival(&self, slot: &Ad, peer: &Peer) {
         if address(slot).is_some_and(|address| peer.is_startd_at(&address)) {
             let site = self.settings().sites.of(slot);
-            logbook().note_arrival(peer.socket().ip(), &site);
+            incident_log().note_arrival(peer.socket().ip(), &site);
         }
     }
 
     pub(crate) fn note_refusal(&self, why: &UpdateRefusal, ad: Option<&Ad>, peer: &Peer) {
         let cause = match why {
-            UpdateRefusal::Requirements(_) | UpdateRefusal::TwoAddresses(..) => Cause::CollectorRequirements,
+            UpdateRefusal::Requirements(_) | UpdateRefusal::TwoAddresses(..) => IncidentCause::CollectorRequirements,
             UpdateRefusal::NotOwn(_) | UpdateRefusal::AnothersAd { .. } | UpdateRefusal::WrongType { .. } => {
-                Cause::Authorization
+                IncidentCause::Authorization
             }
-            UpdateRefusal::Full(_) => Cause::Overload,
+            UpdateRefusal::Full(_) => IncidentCause::Overload,
             UpdateRefusal::Malformed { .. } | UpdateRefusal::Nameless(_) | UpdateRefusal::NameOfAncestor(_) => {
-                Cause::BadAd
+                IncidentCause::BadAd
             }
             UpdateRefusal::NothingToMerge(_) => return,
         };
@@ -45,11 +45,11 @@ impl Collector {
     }
 
     /// Records an incident of the worker that `ad` describes. Without `from`, its address is the one in the ad.
-    pub(crate) fn note_incident(&self, cause: Cause, ad: &Ad, from: Option<IpAddr>, detail: &str) {
+    pub(crate) fn note_incident(&self, cause: IncidentCause, ad: &Ad, from: Option<IpAddr>, detail: &str) {
         let site = self.settings().sites.of(ad);
         let host = host(ad);
         let address = from.or_else(|| ip(ad));
-        logbook().note(Incident { cause, address, host: host.as_deref(), site: Some(&site), detail }, now());
+        incident_log().note(Incident { cause, address, host: host.as_deref(), site: Some(&site), detail }, now());
     }
 
     /// `EYRIE_WHY_WORKER`: a worker in JSON in, or `null` for all; a report in JSON out.
@@ -69,11 +69,11 @@ impl Collector {
     /// The report on one worker, which takes a pass over the pool, or the sums for all.
     pub fn explain(&self, worker: Option<&WorkerQuery>) -> serde_json::Value {
         let Some(worker) = worker else {
-            let summary = logbook().summary();
+            let summary = incident_log().summary();
             return json!(summary);
         };
         let slots = self.slots_of(worker);
-        let report = logbook().about(worker, slots);
+        let report = incident_log().about(worker, slots);
         json!(report)
     }
 

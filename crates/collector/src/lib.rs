@@ -74,7 +74,7 @@ impl Collector {
 
     /// Starts a sub-collector of `parent`. It has the ads of any earlier one with its entry in `DAEMON_LIST`.
     pub fn start_view(daemon: Arc<Daemon>, parent: &Arc<Self>, settings: CollectorSettings) -> Arc<Self> {
-        let origin = parent.store.view(daemon.entry(), parent.origin);
+        let origin = parent.store.view(daemon.list_name(), parent.origin);
         let ads = CollectorContents {
             store: parent.store.clone(),
             completeness: parent.completeness.clone(),

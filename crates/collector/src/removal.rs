@@ -5,7 +5,7 @@ use std::sync::Arc;
 use eyrie_classad::{Ad, EvalContext, Name};
 use eyrie_daemon::{AfterCommand, CommandError, CommandRequest, CpuActivity};
 use eyrie_host::now;
-use eyrie_incidents::Cause;
+use eyrie_incidents::IncidentCause;
 use eyrie_security::Peer;
 use eyrie_store::{AdKind, AdRecord};
 use tracing::{debug, warn};
@@ -140,7 +140,7 @@ impl Collector {
                 if self.retire(&kind, &record, AdRemoval::Expired { now }) && was_listed {
                     let silence = now.saturating_sub(record.ad.int("LastHeardFrom").unwrap_or(now));
                     self.note_incident(
-                        Cause::Expired,
+                        IncidentCause::Expired,
                         &record.ad,
                         None,
                         &format!("{} was silent for {silence} s", record.key),

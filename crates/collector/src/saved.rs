@@ -92,7 +92,7 @@ impl CollectorContents {
         };
         let top = under_top(top).unwrap_or_default();
         let mut views = vec![(CollectorOrigin::default(), top.clone())];
-        for _ in 0..input.at_most(MAX_VIEWS)? {
+        for _ in 0..input.number_up_to(MAX_VIEWS)? {
             // The ads of a view that has left the config stay with the top, as they do through a reconfig.
             let chain = under_top(input.text()?).unwrap_or_else(|| top.clone());
             views.push((
@@ -103,7 +103,7 @@ impl CollectorContents {
         while let Some(kind) = read_kind(input)? {
             let journal =
                 top.first().map(|top| top.settings).filter(|top| kind == AdKind::Slot && top.journal.is_some());
-            while let Some(view) = input.at_most(views.len())?.checked_sub(1) {
+            while let Some(view) = input.number_up_to(views.len())?.checked_sub(1) {
                 let (origin, chain) = &views[view];
                 let record = read_record(input, *origin)?;
                 // The journal knows better which slots are away, and an expired one may yet become absent.
@@ -197,7 +197,7 @@ fn is_admitted(chain: &[&StartingCollector], kind: &AdKind, AdRecord { key, ad, 
 }
 
 fn read_kind(input: &mut ArchiveReader) -> io::Result<Option<AdKind>> {
-    Ok(match input.at_most(KINDS.len() + 1)? {
+    Ok(match input.number_up_to(KINDS.len() + 1)? {
         0 => None,
         1 => Some(AdKind::Generic(Name::new(input.text()?))),
         number => Some(KINDS[number - 2].clone()),

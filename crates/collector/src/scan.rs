@@ -68,7 +68,7 @@ impl QueryScan {
             let filter = &part.filter;
             let is_private = part.half == AdHalf::Private;
             let sends_secrets = is_private || self.disclosure == SecretDisclosure::Send;
-            let mut records = part.ads.sift(self.position, &filter.prefilter);
+            let mut records = part.ads.prefiltered_from(self.position, &filter.prefilter);
             let is_finished = loop {
                 if self.allowance == 0 || self.sent >= filter.limit {
                     break true;
@@ -126,7 +126,7 @@ impl QueryScan {
         };
         let secrets = secrets.map(|secrets| projection.of_secrets(secrets)).unwrap_or_default();
         if projection.keeps_everything() {
-            ad.warm_whole();
+            ad.prefetch_all_values();
             self.out.int(1).ad_with_secrets(ad, &secrets);
         } else {
             self.out.int(1).attributes(projection.of(ad), &secrets);

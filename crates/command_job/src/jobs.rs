@@ -292,7 +292,7 @@ impl CommandJobs {
         }
         if has_work_folder {
             let spare =
-                command::spare_folder(job.int(attr::CLUSTER_ID).unwrap_or(0), job.int(attr::PROC_ID).unwrap_or(0));
+                command::fallback_folder(job.int(attr::CLUSTER_ID).unwrap_or(0), job.int(attr::PROC_ID).unwrap_or(0));
             ad.set(command::LAYOUT, command::LAYOUT_VERSION).set(attr::ARGUMENTS, join_arguments(&marked));
             ad.set(command::MORE_INPUTS, command::join_paths(more));
             ad.set(command::NAMED_OUTPUTS, command::join_paths(named.outputs.iter().map(PathBuf::as_path)));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use eyrie_host::Instant;
-use eyrie_wire::ccb::{CcbContact, CcbMessage, MAX_NOTE};
+use eyrie_wire::ccb::{CcbContact, CcbMessage, MAX_CCB_MESSAGE};
 use eyrie_wire::{Address, BadAddress, Command, OutgoingMessage, Stream, WireError};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{mpsc, watch};
@@ -88,7 +88,7 @@ impl CcbListener {
 
     async fn register_and_serve(&mut self) -> Result<Infallible, DialError> {
         let mut stream = self.daemon.client.dial(&self.broker, Command::CCB_REGISTER, None).await?;
-        stream.set_limit(MAX_NOTE);
+        stream.set_limit(MAX_CCB_MESSAGE);
         self.register(&mut stream).await.map_err(|cause| DialError::failed(&self.broker, cause))?;
         self.serve(stream).await.map_err(|cause| DialError::failed(&self.broker, cause))
     }

@@ -125,13 +125,16 @@ impl DaemonClient {
     }
 
     /// How many connections it may dial and keep open.
-    pub fn most_connections(&self) -> usize {
+    pub fn max_connections(&self) -> usize {
         if self.benchmark_connector.get().is_some() { usize::MAX } else { FD_BUDGET.max_outgoing() }
     }
 
     /// This is for a benchmark that needs more connections than there are descriptors. From now on `connect` makes them,
     /// unless it gives `None`.
-    pub fn simulate_network(&self, connect: impl Fn(&Address) -> Option<Box<dyn Transport>> + Send + Sync + 'static) {
+    pub fn set_benchmark_connector(
+        &self,
+        connect: impl Fn(&Address) -> Option<Box<dyn Transport>> + Send + Sync + 'static,
+    ) {
         // Only the first call counts.
         let _ = self.benchmark_connector.set(Box::new(connect));
     }
@@ -183,7 +186,7 @@ impl DaemonClient {
             if let Some(pipe) = self.benchmark_connector.get().and_then(|connect| connect(&route)) {
                 let sockets = self.resolve(&route).await.map_err(|cause| DialError::unreachable(address, cause))?;
                 direct(Stream::new(pipe, MESSAGE_TIMEOUT), sockets[0])
-            } else if route.is_hidden() {
+            } else if route.is_behind_ccb() {
                 let connected = Box::pin(self.connect_by_ccb(&route)).await;
                 connected.map_err(|why| DialError::unreachable(&route, io::Error::other(why.to_string())))?
             } else {
@@ -194,7 +197,7 @@ impl DaemonClient {
             let mut request = OutgoingMessage::new(None);
             write_connect_request(&mut request, sock);
             stream.send_with_next(&mut request).map_err(|cause| DialError::failed(address, cause))?;
-            stream.start_afresh();
+            stream.reset_protection();
         }
         Ok((stream, DialTarget { is_relayed: carrier == Carrier::Broker, ..self.target(address, socket) }))
     }

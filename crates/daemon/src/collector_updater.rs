@@ -197,8 +197,8 @@ impl QueuedUpdate {
     /// A slot's claim ids go in a private ad of their own, which a collector shows only to negotiators.
     fn write(&self, message: &mut OutgoingMessage) {
         let is_claim_id = |name: &Name| self.command == Command::UPDATE_STARTD_AD && !name.as_str().starts_with('_');
-        message.ad_with_secrets(&self.ad, &self.secrets.only(|name| !is_claim_id(name)));
-        let claim_ids = self.secrets.only(is_claim_id);
+        message.ad_with_secrets(&self.ad, &self.secrets.filtered(|name| !is_claim_id(name)));
+        let claim_ids = self.secrets.filtered(is_claim_id);
         if claim_ids.is_empty() {
             return;
         }

@@ -113,7 +113,7 @@ impl CommandPort {
     }
 
     /// The way to attach daemons to the port.
-    pub fn entrance(&self) -> &PortRouter {
+    pub fn router(&self) -> &PortRouter {
         &self.router
     }
 

@@ -96,7 +96,7 @@ impl Daemon {
 
     /// Keeps the daemon's port registered with the brokers in `CCB_ADDRESS`, and the port's address up to date, until
     /// the daemon stops. Call it on one daemon of each port.
-    pub fn stay_reachable(&self) {
+    pub fn register_with_brokers(&self) {
         let keeper = PublicAddressKeeper::new(self.dispatcher.clone(), self.port.clone(), self.settings.subscribe());
         self.spawn(keeper.run());
     }
@@ -166,7 +166,7 @@ impl Daemon {
 // Names and addresses.
 impl Daemon {
     /// Its entry in `DAEMON_LIST`.
-    pub fn entry(&self) -> &str {
+    pub fn list_name(&self) -> &str {
         &self.dispatcher.name
     }
 
@@ -185,7 +185,7 @@ impl Daemon {
     }
 
     /// Changes whenever [`Daemon::address`] does.
-    pub fn moves(&self) -> watch::Receiver<Address> {
+    pub fn address_changes(&self) -> watch::Receiver<Address> {
         self.port.public()
     }
 
@@ -214,7 +214,7 @@ impl Daemon {
     }
 
     /// Lets a second role that lives in this daemon add to its ad.
-    pub fn describe_also(&self, extend: impl Fn(&mut AdBuilder) + Send + 'static) {
+    pub fn extend_ad(&self, extend: impl Fn(&mut AdBuilder) + Send + 'static) {
         *self.ad_extension.lock() = Some(Box::new(extend));
     }
 
@@ -248,12 +248,12 @@ impl Daemon {
     }
 
     /// For how long no collector has taken an update, though one was waiting.
-    pub fn unheard_for(&self) -> Duration {
+    pub fn updates_failing_for(&self) -> Duration {
         self.advertiser.failing_for()
     }
 
     /// Starts an updater for a collector that is not in `COLLECTOR_HOST`.
-    pub fn bulletin(&self, collector: &Address) -> CollectorUpdater {
+    pub fn updater_for(&self, collector: &Address) -> CollectorUpdater {
         CollectorUpdater::start(self.client(), collector, self.settings().update_protocol(collector), Arc::default())
     }
 
@@ -291,7 +291,7 @@ impl Daemon {
     }
 
     /// Expects one connection: that of the first peer to show the result's connect id to this daemon.
-    pub fn expect_callback(&self) -> Result<ReverseConnection, WireError> {
+    pub fn expect_reverse_connection(&self) -> Result<ReverseConnection, WireError> {
         self.client().expected_connections.add()
     }
 

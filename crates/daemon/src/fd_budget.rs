@@ -79,7 +79,7 @@ pub(crate) struct TransientConnection {
 }
 
 /// How many connections can stay open in a process with so many descriptors.
-pub fn lasting_connections(limit: usize) -> usize {
+pub fn max_lasting_connections(limit: usize) -> usize {
     FdUsage { limit, ..FdUsage::default() }.max_lasting()
 }
 

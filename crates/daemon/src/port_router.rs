@@ -90,7 +90,7 @@ impl PortRouter {
     pub(crate) fn infer_carrier(&self, socket: &TcpStream) -> Carrier {
         let Ok(from) = socket.peer_addr() else { return Carrier::Broker };
         let from = SocketAddr::new(from.ip().to_canonical(), from.port());
-        let contacts = self.0.public.borrow().contacts();
+        let contacts = self.0.public.borrow().ccb_contacts();
         let is_broker = contacts.iter().any(|contact| contact.broker.sockets().contains(&from));
         if is_broker { Carrier::Broker } else { Carrier::Direct }
     }

@@ -55,7 +55,7 @@ impl ReachabilitySettings {
         let Some(name) = private_network else { return public };
         match self.private_ip.map(at).filter(|private| private.host() != public.host()) {
             Some(private) => public.with("PrivAddr", private.to_string()).with("PrivNet", name),
-            None if public.is_hidden() => public.with("PrivNet", name),
+            None if public.is_behind_ccb() => public.with("PrivNet", name),
             None => public,
         }
     }

@@ -73,7 +73,7 @@ impl CommandRequest {
     }
 
     /// As [`CommandRequest::receive`], in a long conversation: what came before no longer counts as an unfinished message.
-    pub async fn next_call(&mut self) -> Result<Message, CommandError> {
+    pub async fn receive_next_call(&mut self) -> Result<Message, CommandError> {
         if let Some(connection) = &self.connection {
             connection.permit.unfinished.clear();
         }
@@ -102,7 +102,7 @@ impl CommandRequest {
 
     /// Asks for a place among the lasting connections, before [`CommandRequest::into_stream`]. False if descriptors are too
     /// short, which is logged.
-    pub fn stay(&self) -> bool {
+    pub fn try_make_lasting(&self) -> bool {
         let Some(AcceptedConnection { permit, .. }) = &self.connection else { return false };
         let is_lasting = permit.try_make_lasting();
         if !is_lasting {
@@ -112,7 +112,7 @@ impl CommandRequest {
     }
 
     /// The role's state for this connection, which `make` gives if there is none yet. The result is `None` over UDP.
-    pub fn follower<F: ConnectionState>(&mut self, make: impl FnOnce(&Peer) -> F) -> Option<&mut F> {
+    pub fn connection_state<F: ConnectionState>(&mut self, make: impl FnOnce(&Peer) -> F) -> Option<&mut F> {
         let state = &mut self.connection.as_mut()?.state;
         let state: &mut dyn Any = &mut **state.get_or_insert_with(|| Box::new(make(&self.accepted.peer)));
         state.downcast_mut()

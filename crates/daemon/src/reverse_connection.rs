@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use eyrie_host::hash::SipHashMap;
-use eyrie_wire::ccb::{CcbMessage, unguessable};
+use eyrie_wire::ccb::{CcbMessage, random_cookie};
 use eyrie_wire::{Stream, WireError};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -25,7 +25,7 @@ pub struct ReverseConnection {
 
 impl ExpectedConnections {
     pub(crate) fn add(&self) -> Result<ReverseConnection, WireError> {
-        let connect_id = format!("{:016x}{:016x}", unguessable()?, unguessable()?);
+        let connect_id = format!("{:016x}{:016x}", random_cookie()?, random_cookie()?);
         let (waiter, arrival) = oneshot::channel();
         self.0.lock().insert(connect_id.clone(), waiter);
         Ok(ReverseConnection { connect_id, arrival, expected: self.clone() })
@@ -33,7 +33,7 @@ impl ExpectedConnections {
 
     /// Hands a connection to whoever waits for the connect id in its `CCB_REVERSE_CONNECT` message.
     pub(crate) fn deliver(&self, hello: &CcbMessage, mut stream: Stream, from: SocketAddr) {
-        stream.start_afresh();
+        stream.reset_protection();
         let waiter = self.0.lock().remove(&hello.secret);
         if waiter.is_none_or(|waiter| waiter.send((stream, from)).is_err()) {
             debug!(peer = %from, "a reversed connection came that nobody is waiting for");

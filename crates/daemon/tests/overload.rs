@@ -26,7 +26,7 @@ fn config() -> Config {
 /// It answers each update with the size of its payload.
 fn start() -> (Arc<Daemon>, CommandPort) {
     let (daemon, port) = unattached();
-    daemon.attach_to(port.entrance(), "");
+    daemon.attach_to(port.router(), "");
     (daemon, port)
 }
 
@@ -36,7 +36,7 @@ fn unattached() -> (Arc<Daemon>, CommandPort) {
     let network = NetworkSettings::read(&config).unwrap();
     let port = CommandPort::open(&network, CommandPort::bind(&network, 0, false).unwrap(), None).unwrap();
     let daemon =
-        Daemon::start("COLLECTOR", DaemonSettings::read(&config, |_| true).unwrap(), port.entrance(), None, control);
+        Daemon::start("COLLECTOR", DaemonSettings::read(&config, |_| true).unwrap(), port.router(), None, control);
     daemon.route(&[Command::UPDATE_STARTD_AD], &[AccessLevel::AdvertiseStartd], async |mut request| {
         let size = request.receive().await?.remaining();
         let stream = request.stream()?;
@@ -65,7 +65,7 @@ async fn a_worker_that_comes_while_the_daemon_is_starting_waits_for_it() {
     let (daemon, port) = unattached();
     let early = tokio::spawn(update(&daemon, &config(), 1));
     tokio::time::sleep(Duration::from_millis(200)).await;
-    daemon.attach_to(port.entrance(), "");
+    daemon.attach_to(port.router(), "");
     early.await.unwrap();
 }
 

@@ -86,8 +86,8 @@ pub(crate) fn try_to_join(
         }
         for server in servers {
             let mut outcomes = match knob {
-                "COLLECTOR_HOST" => runtime.block_on(client.rehearse_update(&server)),
-                _ => runtime.block_on(client.rehearse_registration(&server)),
+                "COLLECTOR_HOST" => runtime.block_on(client.check_update(&server)),
+                _ => runtime.block_on(client.check_registration(&server)),
             }
             .into_iter();
             for &step in steps {

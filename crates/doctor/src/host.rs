@@ -33,8 +33,8 @@ pub(crate) fn review(plan: &MasterPlan, master: &Config) -> Vec<ConfigFinding> {
     let account = plan
         .process
         .account
-        .filter(|_| eyrie_os_user::can_switch())
-        .map(|(uid, gid)| OsUser::bare(uid.as_raw(), gid.as_raw()));
+        .filter(|_| eyrie_os_user::can_switch_ids())
+        .map(|(uid, gid)| OsUser::from_ids(uid.as_raw(), gid.as_raw()));
     let has_children = !(plan.eyrie_children.is_empty() && plan.programs.is_empty());
     let made = if has_children { &["LOG", "SPOOL", "LOCK", "RUN", "EXECUTE"][..] } else { &["LOG", "SPOOL"] };
     let mut findings = Vec::from_iter(made.iter().filter_map(|knob| can_be_made(master, knob)));
@@ -109,7 +109,7 @@ impl<'a> NeededFolder<'a> {
             FolderWriter::ThisUser => (Uid::effective().as_raw(), may_write(&path)),
             // The account has no further groups here, so a folder that a group may write gets the benefit of the doubt.
             FolderWriter::Daemons(_) if path.metadata().is_ok_and(|found| found.mode() & 0o020 != 0) => return None,
-            FolderWriter::Daemons(account) => (account.uid.as_raw(), account.act(|| may_write(&path)).ok()?),
+            FolderWriter::Daemons(account) => (account.uid.as_raw(), account.with_rights(|| may_write(&path)).ok()?),
         };
         let problem = format!("User {uid} cannot write in {}: {}", path.display(), outcome.err()?.desc());
         Some(about_folder(self.config, self.knob, &problem))
@@ -146,7 +146,7 @@ fn slot_users(config: &Config) -> Vec<ConfigFinding> {
     config
         .names()
         .into_iter()
-        .filter(|knob| eyrie_os_user::can_switch() && is_slot_user(knob))
+        .filter(|knob| eyrie_os_user::can_switch_ids() && is_slot_user(knob))
         .filter_map(review)
         .collect()
 }

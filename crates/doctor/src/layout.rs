@@ -68,7 +68,7 @@ fn descriptors(plan: &MasterPlan, top: &DaemonSpec, workers: Option<u32>) -> Opt
     let wanted = plan.process.descriptors.unwrap_or(hard);
     // Root raises the hard limit.
     let limit = if Uid::current().is_root() { wanted } else { wanted.min(hard) };
-    let room = eyrie_daemon::lasting_connections(limit.try_into().ok()?) / DESCRIPTORS_PER_WORKER;
+    let room = eyrie_daemon::max_lasting_connections(limit.try_into().ok()?) / DESCRIPTORS_PER_WORKER;
     let (severity, pool) = workers.map_or((Warning, SMALL_POOL), |workers| (Error, workers as usize));
     let enough = (pool * DESCRIPTORS_PER_WORKER * 11 / 10 + 128).next_multiple_of(1000);
     let message = format!("{limit} descriptors are room for about {room} workers; more would be turned away.");

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use eyrie_os_user::{OsUser, can_switch};
+use eyrie_os_user::{OsUser, can_switch_ids};
 use rustix::process::{getegid, geteuid};
 
 use crate::hidden_files::HiddenFiles;
@@ -31,7 +31,7 @@ pub enum IsolationMethod {
 impl IsolationAbilities {
     /// Tries each way of confining in a new process, which runs no program.
     pub fn of_this_machine() -> Self {
-        let user = OsUser::bare(geteuid().as_raw(), getegid().as_raw());
+        let user = OsUser::from_ids(geteuid().as_raw(), getegid().as_raw());
         let attempt = |view: FilesystemView| {
             let plan = MountPlan::new(&view, &user, &HiddenFiles::default())?;
             vfork::try_in_child(plan.namespaces(), || {
@@ -69,7 +69,7 @@ impl IsolationAbilities {
     pub fn keeps_jobs_of_one_user_apart(&self) -> bool {
         match self.isolation_method() {
             Some(IsolationMethod::Namespaces) => {
-                !can_switch() || self.landlock_version >= landlock::FIRST_VERSION_WITH_SCOPES
+                !can_switch_ids() || self.landlock_version >= landlock::FIRST_VERSION_WITH_SCOPES
             }
             Some(IsolationMethod::Landlock) => true,
             None => false,

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use eyrie_classad::bytes_from_text;
-use eyrie_os_user::{OsUser, can_switch};
+use eyrie_os_user::{OsUser, can_switch_ids};
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout};
@@ -61,7 +61,7 @@ impl ChildSetup {
         let text = |text: &str| CString::new(bytes_from_text(text)).map_err(|why| LaunchStep::Execute.failed(why));
         let stream = |index: usize, step| path(spec.streams[index].as_deref().unwrap_or("/dev/null".as_ref()), step);
         let program = path(&spec.program, LaunchStep::Execute)?;
-        let mut arguments = vec![spec.name.as_deref().map_or(Ok(program.clone()), text)?];
+        let mut arguments = vec![spec.argv0.as_deref().map_or(Ok(program.clone()), text)?];
         for argument in &spec.arguments {
             arguments.push(text(argument)?);
         }
@@ -76,8 +76,8 @@ impl ChildSetup {
             program,
             arguments,
             environment: variables.collect::<Result<_, _>>()?,
-            user: spec.account.clone(),
-            working_folder: path(&spec.folder, LaunchStep::EnterFolder)?,
+            user: spec.user.clone(),
+            working_folder: path(&spec.working_folder, LaunchStep::EnterFolder)?,
             streams: [
                 stream(0, LaunchStep::OpenInput)?,
                 stream(1, LaunchStep::OpenOutput)?,
@@ -121,7 +121,7 @@ impl ChildSetup {
                     return Err(failure);
                 }
             }
-            OsUser::bare(0, 0).assume_in_new_process().map_err(cannot_confine)?;
+            OsUser::from_ids(0, 0).assume_in_new_process().map_err(cannot_confine)?;
         }
         self.confine().map_err(cannot_confine)?;
         self.enter_working_folder()?;
@@ -140,7 +140,7 @@ impl ChildSetup {
         }
         match leave_session_keyring() {
             // An ordinary user has 200 keys. A job that runs as that user, and is not isolated, has its other keys anyway.
-            Err(Errno::EDQUOT) if !can_switch() && !self.is_isolated => {}
+            Err(Errno::EDQUOT) if !can_switch_ids() && !self.is_isolated => {}
             left => left?,
         }
         if let Some(mounts) = &self.confinement.mounts {
@@ -162,7 +162,7 @@ impl ChildSetup {
             // Only root can do this and leave setuid programs their rights.
             enforce_ruleset()?;
         }
-        self.user.become_for_good()?;
+        self.user.become_permanently()?;
         // A change of user clears this, so it comes after.
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
         if self.forbids_setuid {
@@ -194,7 +194,7 @@ impl ChildSetup {
 impl FileConfinement {
     fn new(spec: &LaunchSpec, abilities: &IsolationAbilities, hidden_files: &HiddenFiles) -> io::Result<Self> {
         let Some(view) = &spec.view else { return Ok(Self::default()) };
-        let mounts = || MountPlan::new(view, &spec.account, hidden_files).map(Some);
+        let mounts = || MountPlan::new(view, &spec.user, hidden_files).map(Some);
         let landlock = abilities.landlock_version;
         let Some(isolation) = &view.isolation else {
             if abilities.mounts.is_err() {

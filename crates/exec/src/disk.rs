@@ -137,7 +137,7 @@ impl DiskStatus {
 impl WriteProbe {
     /// Writes a little in a job's folder as its user. No other test finds a quota that is used up.
     pub fn run(folder: &Path, user: &OsUser) -> Result<Self, DiskError> {
-        let failure = user.act(|| write_and_discard(folder)).flatten().err();
+        let failure = user.with_rights(|| write_and_discard(folder)).flatten().err();
         match failure.as_ref().and_then(Errno::from_io_error) {
             None => Ok(Self::NoFault),
             Some(Errno::NOENT) => Ok(Self::FolderGone),
@@ -190,7 +190,7 @@ mod tests {
 
     #[test]
     fn one_users_quota_costs_no_other_user_a_write() {
-        let error = DiskError::of_write(Errno::DQUOT, &OsUser::bare(5, 5)).unwrap();
-        assert!(error.fails_writes_of(&OsUser::bare(5, 5)) && !error.fails_writes_of(&OsUser::bare(6, 5)));
+        let error = DiskError::of_write(Errno::DQUOT, &OsUser::from_ids(5, 5)).unwrap();
+        assert!(error.fails_writes_of(&OsUser::from_ids(5, 5)) && !error.fails_writes_of(&OsUser::from_ids(6, 5)));
     }
 }

@@ -33,7 +33,7 @@ impl ProgramExit {
     /// Signals for all processes reach them one by one, and a job may exit, even with 0, before its supervisor's turn comes.
     /// Nothing tells that from a true end, so the wait is weighed against the job's length. `usage` is what was seen of the job
     /// while it ran, since some programs remove their handlers as they exit.
-    pub fn doubt(&self, window: Duration, usage: &ProcessUsage) -> Duration {
+    pub fn eviction_wait(&self, window: Duration, usage: &ProcessUsage) -> Duration {
         // A shell exits with 128 plus the number of the signal that ended its command.
         let passed_on = self.status.code().and_then(|code| code.checked_sub(128));
         let least = if self.status.success() { Duration::ZERO } else { MIN_WAIT_AFTER_FAILURE };
@@ -65,7 +65,7 @@ mod tests {
                 duration: Duration::from_millis(milliseconds),
                 left_processes: false,
             };
-            ended.doubt(EVICTION_WINDOW, &ProcessUsage::default()).as_millis()
+            ended.eviction_wait(EVICTION_WINDOW, &ProcessUsage::default()).as_millis()
         };
         assert_eq!([wait(0, 10, false), wait(1 << 8, 1000, false), wait(11, 10, false)], [0, 250, 250]);
         assert_eq!([wait(15, 10, false), wait(143 << 8, 10, false), wait(0, 3_600_000, false)], [2000; 3]);
@@ -82,7 +82,7 @@ mod tests {
                 duration: Duration::from_millis(100),
                 left_processes: false,
             };
-            ended.doubt(Duration::from_millis(window), &ProcessUsage::default()).as_millis()
+            ended.eviction_wait(Duration::from_millis(window), &ProcessUsage::default()).as_millis()
         };
         assert_eq!([wait(0, 2000), wait(1, 2000), wait(1, 50)], [4, 250, 50]);
     }

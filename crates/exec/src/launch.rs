@@ -22,13 +22,13 @@ pub const OWN_PROGRAM: &str = "/proc/self/exe";
 pub struct LaunchSpec {
     pub program: PathBuf,
     /// The program's `argv[0]`, if that is not its path.
-    pub name: Option<String>,
+    pub argv0: Option<String>,
     pub arguments: Vec<String>,
     pub environment: BTreeMap<String, String>,
     /// Whom the program runs as.
-    pub account: Arc<OsUser>,
+    pub user: Arc<OsUser>,
     /// The working directory.
-    pub folder: PathBuf,
+    pub working_folder: PathBuf,
     /// Standard input, output and error. They are opened with the program's own rights.
     pub streams: [Option<PathBuf>; 3],
     /// Whether what the output and error files already hold stays.
@@ -97,11 +97,11 @@ impl LaunchSpec {
     pub fn new(program: PathBuf, account: Arc<OsUser>, folder: PathBuf) -> Self {
         Self {
             program,
-            name: None,
+            argv0: None,
             arguments: Vec::new(),
             environment: BTreeMap::new(),
-            account,
-            folder,
+            user: account,
+            working_folder: folder,
             streams: [None, None, None],
             keeps_output: false,
             output_mode: 0o666,
@@ -122,7 +122,7 @@ impl LaunchSpec {
         let what = match step {
             LaunchStep::Start => return LaunchError::cannot_start(why),
             LaunchStep::Confine => "confine the job".into(),
-            LaunchStep::EnterFolder => format!("enter the working directory '{}'", text_from_os(&self.folder)),
+            LaunchStep::EnterFolder => format!("enter the working directory '{}'", text_from_os(&self.working_folder)),
             LaunchStep::OpenInput => open(0, "input"),
             LaunchStep::OpenOutput => open(1, "output"),
             LaunchStep::OpenError => open(2, "error"),

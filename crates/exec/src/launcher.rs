@@ -140,7 +140,7 @@ impl Launcher {
                 return Ok(JobProcess::simulated(program));
             }
         };
-        let user = format!("uid {}", spec.account.uid.as_raw());
+        let user = format!("uid {}", spec.user.uid.as_raw());
         let setting_up = Arc::new(AtomicI32::new(0));
         let work = {
             let setting_up = setting_up.clone();

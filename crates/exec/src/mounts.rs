@@ -9,7 +9,7 @@ use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use eyrie_os_user::{OsUser, can_switch};
+use eyrie_os_user::{OsUser, can_switch_ids};
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use nix::mount::{MsFlags, mount};
 use nix::sched::CloneFlags;
@@ -76,7 +76,7 @@ impl MountPlan {
         };
         let shm_mib = view.shm_mib.filter(|_| Path::new("/dev/shm").is_dir());
         Ok(Self {
-            id_maps: (!can_switch())
+            id_maps: (!can_switch_ids())
                 .then(|| IdMaps { users: identity_map(user.uid.as_raw()), groups: identity_map(user.gid.as_raw()) }),
             hiding_mounts: hiding_mounts(view, hidden_files)?,
             hidden_devices: view.hidden_devices.iter().map(|device| c_path(device)).collect::<Result<_, _>>()?,
@@ -208,7 +208,7 @@ fn kept_mounts(view: &FilesystemView, user: &OsUser) -> io::Result<Vec<KeptMount
         let target = backing_path(&source);
         let mount_point = view.scratch.join(&target);
         let create = if source.is_dir() { |path: &Path| fs::create_dir_all(path) } else { create_empty_file };
-        user.act(|| create(&mount_point))??;
+        user.with_rights(|| create(&mount_point))??;
         mounts.push(KeptMount { source: c_path(&source)?, target: c_path(&target)?, access });
     }
     Ok(mounts)

@@ -78,7 +78,7 @@ impl ExecuteDir {
     pub fn try_scratch_folder(&self, user: &OsUser) -> io::Result<()> {
         let folder = self.new_scratch_path();
         create(&folder, user)?;
-        let written = user.act(|| disk::write_and_discard(&folder));
+        let written = user.with_rights(|| disk::write_and_discard(&folder));
         as_root(|| fs::remove_dir(&folder))??;
         written?
     }
@@ -120,7 +120,7 @@ pub fn clear_jobs(execute: &Path) {
     }
     for folder in folders {
         if let Ok(found) = fs::symlink_metadata(&folder) {
-            remove(&folder, &OsUser::bare(found.uid(), found.gid()));
+            remove(&folder, &OsUser::from_ids(found.uid(), found.gid()));
         }
     }
 }

@@ -103,7 +103,7 @@ async fn a_failure_names_its_step() {
     let input = |path: &str| LaunchSpec { streams: [Some(path.into()), None, None], ..shell("") };
     for (launch, step) in [
         (LaunchSpec { program: "/absent".into(), ..shell("") }, LaunchStep::Execute),
-        (LaunchSpec { folder: "/absent".into(), ..shell("") }, LaunchStep::EnterFolder),
+        (LaunchSpec { working_folder: "/absent".into(), ..shell("") }, LaunchStep::EnterFolder),
         (input("/absent"), LaunchStep::OpenInput),
         (input("/proc/self/environ"), LaunchStep::OpenInput),
         (shell("\0"), LaunchStep::Execute),
@@ -147,7 +147,7 @@ async fn a_private_folder_shows_only_what_is_kept_and_streams_still_reach_the_re
     let (top, mut view) = machine();
     view.kept = Some(view.private[0].join("own"));
     let launch = LaunchSpec {
-        folder: top.path().into(),
+        working_folder: top.path().into(),
         streams: [None, Some(view.private[0].join("out")), None],
         view: Some(view),
         ..shell("cat tmp/x tmp/own/../x tmp/own/in 'shared/my token'")
@@ -175,7 +175,7 @@ async fn an_isolated_job_reads_only_what_is_shared_and_writes_only_its_own() {
              cat $0/private $0/shared/data \"$0/shared/my token\" $0/shared/home/key ../other/result $0/tmp/x $0/tmp/own/in",
         );
         launch.arguments.push(top.display().to_string());
-        launch.folder = view.scratch.clone();
+        launch.working_folder = view.scratch.clone();
         launch.view = Some(view);
         match launcher.abilities().isolation_method() {
             Some(method) => {

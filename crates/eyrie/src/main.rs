@@ -32,11 +32,11 @@ use clap::{CommandFactory, Parser, Subcommand};
 #[command(version)]
 struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: EyrieCommand,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum EyrieCommand {
     /// Run a pool on this machine, with no config
     Up(up::UpArgs),
     /// Lend this machine to a pool, with no config and no root
@@ -94,25 +94,25 @@ fn run() -> anyhow::Result<ExitCode> {
         return Ok(code);
     }
     match Cli::parse().command {
-        Command::Up(args) => up::run(args),
-        Command::Glidein(args) => glidein::run(args),
-        Command::HttpPlugin(args) => {
+        EyrieCommand::Up(args) => up::run(args),
+        EyrieCommand::Glidein(args) => glidein::run(args),
+        EyrieCommand::HttpPlugin(args) => {
             eyrie_master::set_process_name("eyrie-http");
             http_plugin::run(args)
         }
-        Command::Serve => eyrie_master::run_master(),
-        Command::Doctor(args) => doctor::run(args),
-        Command::Status(args) => status::run(args),
-        Command::Jobs(command) => jobs::run(command),
-        Command::Why(args) => why::run(args),
-        Command::Token(args) => token::run(args),
-        Command::Config(args) => config::run(args),
-        Command::Eval(args) => eval::run(args),
-        Command::Bench(args) => eyrie_bench::run(args),
-        Command::Completions(args) => help::completions(args, Cli::command()),
-        Command::Man(args) => help::man(args, Cli::command()),
-        Command::Demo => demo::run(),
-        Command::RootHelper { local_name } => eyrie_master::run_root_helper(local_name),
+        EyrieCommand::Serve => eyrie_master::run_master(),
+        EyrieCommand::Doctor(args) => doctor::run(args),
+        EyrieCommand::Status(args) => status::run(args),
+        EyrieCommand::Jobs(command) => jobs::run(command),
+        EyrieCommand::Why(args) => why::run(args),
+        EyrieCommand::Token(args) => token::run(args),
+        EyrieCommand::Config(args) => config::run(args),
+        EyrieCommand::Eval(args) => eval::run(args),
+        EyrieCommand::Bench(args) => eyrie_bench::run(args),
+        EyrieCommand::Completions(args) => help::completions(args, Cli::command()),
+        EyrieCommand::Man(args) => help::man(args, Cli::command()),
+        EyrieCommand::Demo => demo::run(),
+        EyrieCommand::RootHelper { local_name } => eyrie_master::run_root_helper(local_name),
     }
 }
 

@@ -90,7 +90,7 @@ pub(crate) fn run(args: TokenArgs) -> anyhow::Result<ExitCode> {
             let settings = settings()?;
             let user = settings.qualified(&identity);
             let key = key.unwrap_or_else(|| settings.issuer_key().into());
-            let seconds = lifetime.into_iter().chain(settings.longest_token()).min();
+            let seconds = lifetime.into_iter().chain(settings.max_token_lifetime()).min();
             let token =
                 Security::new(settings, now).mint(&TokenSpec { user: &user, key: &key, scopes: &scopes, seconds });
             writeln!(io::stdout(), "{}", token.context("cannot sign a token")?)?;

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use eyrie_classad::Expr;
 use eyrie_client::why::{JobSearchScope, about_all_workers, about_idle, about_job, about_worker};
-use eyrie_why::{JobOrCluster, Reason};
+use eyrie_why::{JobOrCluster, WaitReason};
 use serde::Serialize;
 
 use crate::tool::{PoolOption, block_on};
@@ -82,7 +82,7 @@ async fn explain(subject: WhySubject) -> anyhow::Result<ExitCode> {
             let scope = JobSearchScope::QueueAndHistory;
             let reports = about_job(&pool, id, schedd, negotiator.name.as_deref(), scope).await?;
             options.print(&reports, print::job)?;
-            if reports.first.reason == Reason::UnknownJob {
+            if reports.first.reason == WaitReason::UnknownJob {
                 return Ok(ExitCode::FAILURE);
             }
         }

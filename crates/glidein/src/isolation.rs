@@ -3,7 +3,7 @@
 use std::fs;
 
 use eyrie_exec::IsolationAbilities;
-use eyrie_os_user::can_switch;
+use eyrie_os_user::can_switch_ids;
 
 /// As many user ids as one partitionable slot takes.
 const UIDS_PER_GLIDEIN: u32 = 4096;
@@ -23,7 +23,7 @@ pub(crate) fn knobs() -> Result<String, NoIsolation> {
     let mut knobs = format!("EYRIE_ISOLATE_JOBS = {}\n", abilities.isolation_method().is_some());
     if !abilities.keeps_jobs_of_one_user_apart() {
         let map = fs::read_to_string("/proc/self/uid_map").ok();
-        let first = first_uid(map.as_deref()).filter(|_| can_switch()).ok_or(NoIsolation)?;
+        let first = first_uid(map.as_deref()).filter(|_| can_switch_ids()).ok_or(NoIsolation)?;
         knobs += &format!("EYRIE_FIRST_SLOT_UID = {first}\n");
     }
     Ok(knobs)

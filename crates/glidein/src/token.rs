@@ -19,7 +19,7 @@ impl GlideinToken {
 
     /// From now on this process reads no key or token from a file, and has only this one.
     pub fn install(self) {
-        eyrie_security::use_vault(Box::new(self));
+        eyrie_security::install_key_reader(Box::new(self));
     }
 }
 

@@ -8,11 +8,11 @@ macro_rules! causes {
     ($($variant:ident = $name:literal, $fix:literal;)*) => {
         /// The causes of refusal come first, and then those of loss.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize, Serialize)]
-        pub enum Cause {
+        pub enum IncidentCause {
             $(#[serde(rename = $name)] $variant,)*
         }
 
-        impl Cause {
+        impl IncidentCause {
             pub const ALL: &[Self] = &[$(Self::$variant,)*];
 
             pub(crate) fn fix(self) -> &'static str {
@@ -22,7 +22,7 @@ macro_rules! causes {
             }
         }
 
-        impl fmt::Display for Cause {
+        impl fmt::Display for IncidentCause {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.pad(match self {
                     $(Self::$variant => $name,)*
@@ -53,7 +53,7 @@ causes! {
     CcbClosed = "ccb_closed", "None is needed if the worker was meant to end or to restart.";
 }
 
-impl Cause {
+impl IncidentCause {
     /// Whether the worker was kept out. Otherwise it had been let in, and was lost.
     pub fn is_refusal(self) -> bool {
         self < Self::Expired

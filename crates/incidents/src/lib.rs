@@ -7,7 +7,7 @@ mod excerpt;
 mod log;
 mod report;
 
-pub use cause::Cause;
+pub use cause::IncidentCause;
 pub use excerpt::excerpt;
 pub use log::{Incident, IncidentLog, NO_SITE};
 pub use report::{CauseTally, IncidentGroup, WorkerQuery, WorkerReport, WorkersReport};

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use eyrie_host::hash::SipHashMap;
 
-use crate::Cause;
+use crate::IncidentCause;
 use crate::excerpt;
 use crate::report::{CauseTally, IncidentGroup, WorkerQuery, WorkerReport, WorkersReport};
 
@@ -20,7 +20,7 @@ const MAX_REPORTED: usize = 200;
 
 /// One thing that happened to a worker.
 pub struct Incident<'a> {
-    pub cause: Cause,
+    pub cause: IncidentCause,
     pub address: Option<IpAddr>,
     /// Its host name, as it gave it.
     pub host: Option<&'a str>,
@@ -31,7 +31,7 @@ pub struct Incident<'a> {
 /// The latest incidents, by cause and worker.
 #[derive(Default)]
 pub struct IncidentLog {
-    by_cause: BTreeMap<Cause, CauseLog>,
+    by_cause: BTreeMap<IncidentCause, CauseLog>,
     /// The site of the workers that joined from each network, if they all gave the same.
     sites: SipHashMap<IpAddr, Option<Box<str>>>,
 }
@@ -98,8 +98,8 @@ impl IncidentLog {
     }
 
     /// How many incidents of each cause there have been.
-    pub fn totals(&self) -> BTreeMap<Cause, u64> {
-        Cause::ALL.iter().map(|cause| (*cause, self.by_cause.get(cause).map_or(0, |log| log.total))).collect()
+    pub fn totals(&self) -> BTreeMap<IncidentCause, u64> {
+        IncidentCause::ALL.iter().map(|cause| (*cause, self.by_cause.get(cause).map_or(0, |log| log.total))).collect()
     }
 
     /// The report on one worker, of which the collector lists so many `slots`.
@@ -125,7 +125,7 @@ impl IncidentLog {
         groups.sort_by(|(a, of_a), (b, of_b)| {
             (!a.0.is_refusal(), Reverse(of_a.len()), a).cmp(&(!b.0.is_refusal(), Reverse(of_b.len()), b))
         });
-        let tally = |((cause, _), entries): &((Cause, WorkerLocation), Vec<&IncidentEntry>)| {
+        let tally = |((cause, _), entries): &((IncidentCause, WorkerLocation), Vec<&IncidentEntry>)| {
             let first_time = entries.iter().map(|entry| entry.first_time).min()?;
             let count = entries.iter().map(|entry| entry.count).sum();
             Some(CauseTally {
@@ -139,11 +139,11 @@ impl IncidentLog {
     }
 
     /// Every entry, cause by cause, and within each the oldest first.
-    fn entries(&self) -> impl Iterator<Item = (Cause, &IncidentEntry)> {
+    fn entries(&self) -> impl Iterator<Item = (IncidentCause, &IncidentEntry)> {
         self.by_cause.iter().flat_map(|(cause, log)| log.entries.values().map(|entry| (*cause, entry)))
     }
 
-    fn event(&self, cause: Cause, entry: &IncidentEntry) -> IncidentGroup {
+    fn event(&self, cause: IncidentCause, entry: &IncidentEntry) -> IncidentGroup {
         let IncidentEntry { worker_id: WorkerId { address, host }, first_time, time, count, detail, .. } = entry;
         IncidentGroup {
             cause,
@@ -183,7 +183,7 @@ fn network(address: IpAddr) -> IpAddr {
 mod tests {
     use super::*;
 
-    fn at(cause: Cause, address: impl Into<IpAddr>, host: &str) -> Incident<'_> {
+    fn at(cause: IncidentCause, address: impl Into<IpAddr>, host: &str) -> Incident<'_> {
         Incident { cause, address: Some(address.into()), host: Some(host), site: None, detail: "no token" }
     }
 
@@ -191,10 +191,10 @@ mod tests {
     fn like_incidents_are_counted_and_found_by_any_of_the_workers_names() {
         let mut log = IncidentLog::default();
         for now in 5..8 {
-            log.note(at(Cause::Authentication, [10, 0, 0, 1], "Node1.example"), now);
+            log.note(at(IncidentCause::Authentication, [10, 0, 0, 1], "Node1.example"), now);
         }
-        log.note(at(Cause::Expired, [10, 0, 0, 1], "node1.example"), 9);
-        log.note(at(Cause::Authentication, [10, 0, 0, 2], "node10.example"), 9);
+        log.note(at(IncidentCause::Expired, [10, 0, 0, 1], "node1.example"), 9);
+        log.note(at(IncidentCause::Authentication, [10, 0, 0, 2], "node10.example"), 9);
         for name in ["10.0.0.1", "node1", "NODE1.example", "slot1_2@glidein_7@node1.example"] {
             let WorkerReport { refusals, losses, .. } = log.about(&WorkerQuery::named(name), 0);
             let seen = Vec::from_iter(refusals.iter().map(|event| (event.count, event.first_time, event.time)));
@@ -209,7 +209,7 @@ mod tests {
             log.note_arrival(address.into(), site);
         }
         for address in [[10, 0, 0, 1], [10, 0, 0, 1], [10, 0, 0, 2], [10, 0, 1, 1]] {
-            log.note(at(Cause::Authentication, address, "node"), 1);
+            log.note(at(IncidentCause::Authentication, address, "node"), 1);
         }
         let rows = log.summary().refusals.into_iter().map(|row| (row.sum.site, row.hosts, row.sum.count));
         assert_eq!(Vec::from_iter(rows), [("north".into(), 2, 3), ("10.0.1.0/24".into(), 1, 1)]);
@@ -218,16 +218,16 @@ mod tests {
     #[test]
     fn a_flood_pushes_out_only_the_oldest_of_its_own_cause() {
         let mut log = IncidentLog::default();
-        log.note(at(Cause::Authorization, [10, 0, 0, 1], "other"), 0);
+        log.note(at(IncidentCause::Authorization, [10, 0, 0, 1], "other"), 0);
         for number in 0..3 * MAX_ENTRIES as u32 {
-            log.note(at(Cause::Authentication, Ipv4Addr::from_bits(number << 8), "flood"), 1);
-            log.note(at(Cause::Authentication, [10, 0, 0, 2], "steady"), 1);
+            log.note(at(IncidentCause::Authentication, Ipv4Addr::from_bits(number << 8), "flood"), 1);
+            log.note(at(IncidentCause::Authentication, [10, 0, 0, 2], "steady"), 1);
         }
         assert_eq!(log.entries().count(), MAX_ENTRIES + 1);
-        assert_eq!(log.by_cause[&Cause::Authentication].keys.len(), MAX_ENTRIES);
+        assert_eq!(log.by_cause[&IncidentCause::Authentication].keys.len(), MAX_ENTRIES);
         assert_eq!(log.about(&WorkerQuery::named("other"), 0).refusals.len(), 1);
         assert_eq!(log.about(&WorkerQuery::named("steady"), 0).refusals[0].count, 3 * MAX_ENTRIES as u64);
         let summary = log.summary();
-        assert_eq!((summary.refusals.len(), summary.totals[&Cause::Authentication]), (MAX_REPORTED, 30_000));
+        assert_eq!((summary.refusals.len(), summary.totals[&IncidentCause::Authentication]), (MAX_REPORTED, 30_000));
     }
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Cause, excerpt};
+use crate::{IncidentCause, excerpt};
 
 /// The worker that a question is about: whatever has this name, or one of these addresses.
 #[derive(Deserialize, Serialize)]
@@ -52,7 +52,7 @@ pub struct WorkersReport {
     pub refusals: Vec<CauseTally>,
     pub losses: Vec<CauseTally>,
     /// The incidents of each cause since the start, including those that the log has forgotten.
-    pub totals: BTreeMap<Cause, u64>,
+    pub totals: BTreeMap<IncidentCause, u64>,
     /// How many more rows there are than are listed.
     pub left_out: usize,
 }
@@ -69,7 +69,7 @@ pub struct CauseTally {
 /// The incidents of one worker that have the same cause.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct IncidentGroup {
-    pub cause: Cause,
+    pub cause: IncidentCause,
     pub address: Option<IpAddr>,
     pub host: Option<String>,
     pub site: String,

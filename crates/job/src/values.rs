@@ -26,5 +26,5 @@ pub fn literal_string(attribute: Attribute) -> Option<String> {
 
 /// A time or a limit that the user may have written as an expression. Unlike [`Ad::int`], this gives it the clock.
 pub fn evaluated_int(job: &Ad, name: &str, now: i64) -> Option<i64> {
-    EvalContext::modest(now).my(job).attribute(&Name::new(name)).as_int()
+    EvalContext::for_policy(now).my(job).attribute(&Name::new(name)).as_int()
 }

@@ -105,14 +105,14 @@ impl OpenPorts {
     /// Accepts the connections that have been waiting for the daemons to start.
     pub(crate) fn let_peers_in(&self) {
         for port in self.open.values() {
-            port.entrance().open();
+            port.router().open();
         }
     }
 
     /// Takes a daemon off the shared port, and closes its own.
     pub(crate) async fn close_for(&mut self, name: &str, daemon: &Arc<Daemon>) {
         for port in self.open.values() {
-            daemon.detach_from(port.entrance());
+            daemon.detach_from(port.router());
         }
         if let Some(port) = self.open.remove(&PortOwner::Daemon(name.into())) {
             port.close().await;
@@ -127,7 +127,7 @@ impl OpenPorts {
     /// The router of the owner's port, which is opened, and bound at `number`, if it has not been yet.
     fn router(&mut self, owner: PortOwner, number: u16) -> anyhow::Result<PortRouter> {
         if let Some(port) = self.open.get(&owner) {
-            return Ok(port.entrance().clone());
+            return Ok(port.router().clone());
         }
         let sockets = match self.bound.remove(&owner) {
             Some(sockets) => sockets,
@@ -135,7 +135,7 @@ impl OpenPorts {
         };
         let ad_file = self.shared_port.as_ref().map(|shared| shared.ad_file.as_path());
         let port = CommandPort::open(&self.network, sockets, ad_file)?;
-        let router = port.entrance().clone();
+        let router = port.router().clone();
         if let Some(shared) = &self.shared_port
             && owner == PortOwner::Process
             && !self.is_child

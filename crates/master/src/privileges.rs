@@ -18,7 +18,7 @@ pub(crate) fn give_up_root(uid: Uid, gid: Gid) -> anyhow::Result<()> {
 
 /// Becomes the condor user in a schedd or a startd, which takes root up again to become a job's user or to read a key.
 pub(crate) fn set_root_aside(uid: Uid, gid: Gid) -> anyhow::Result<()> {
-    eyrie_security::use_vault(Box::new(RootKeyReader));
+    eyrie_security::install_key_reader(Box::new(RootKeyReader));
     become_user(uid, gid, Uid::from_raw(0))?;
     info!("runs as {uid}.{gid}, and as their users for jobs");
     Ok(())

@@ -101,7 +101,8 @@ impl ReadyReply {
             return Self { should_wait: ad.boolean("IsReady") != Some(true), ad };
         };
         let requirements = Expr::parse(requirements.text()).ok();
-        let is_met = requirements.and_then(|expr| expr.eval(&EvalContext::modest(eyrie_host::now()).my(&ad)).as_bool());
+        let is_met =
+            requirements.and_then(|expr| expr.eval(&EvalContext::for_policy(eyrie_host::now()).my(&ad)).as_bool());
         match is_met {
             Some(is_met) => Self { ad, should_wait: !is_met },
             None => {

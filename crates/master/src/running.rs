@@ -109,8 +109,8 @@ impl RunningDaemons {
             StopMode::Fast | StopMode::Kill => (ShutdownMode::Fast, ScheddShutdown::Fast),
         };
         self.daemons.iter().all(|running| match &running.role {
-            RunningRole::Startd(startd) => startd.leave(for_startd),
-            RunningRole::Schedd(schedd) => schedd.leave(for_schedd),
+            RunningRole::Startd(startd) => startd.begin_shutdown(for_startd),
+            RunningRole::Schedd(schedd) => schedd.begin_stop(for_schedd),
             _ => true,
         })
     }
@@ -196,7 +196,7 @@ impl RunningDaemons {
         }
         // One registration with a broker serves every daemon behind a shared port.
         if first.sock.is_none() || name == MASTER {
-            daemon.stay_reachable();
+            daemon.register_with_brokers();
         }
         info!(log = name, "{name} is at {}", daemon.address());
         let address_files = Vec::from_iter(spec.address_files.into_iter().map(AddressFile::new));
@@ -243,7 +243,7 @@ impl RunningDaemons {
             }
             RoleSettings::Schedd(settings) => {
                 let schedd = Schedd::start(daemon.clone(), *settings)?;
-                schedd.take_off_commands(self.admin_requests.clone());
+                schedd.answer_off_commands(self.admin_requests.clone());
                 RunningRole::Schedd(schedd)
             }
             RoleSettings::Startd(settings) => {

@@ -131,7 +131,7 @@ impl SavedState {
 
     /// Gives a daemon that is starting the sessions that it had.
     pub(crate) fn restore_sessions_of(&self, daemon: &Arc<Daemon>) {
-        let name = daemon.entry();
+        let name = daemon.list_name();
         let earlier = self.in_memory.lock().sessions.get(name).cloned();
         if let Some(DaemonSessions::Stopped(saved)) = earlier
             && self.settings.borrow().interval != SaveInterval::Never
@@ -148,7 +148,7 @@ impl SavedState {
     /// Keeps the sessions of a daemon that has stopped.
     pub(crate) fn keep_sessions_of(&self, daemon: &Daemon) {
         let saved = daemon.security().save_sessions();
-        self.in_memory.lock().sessions.insert(daemon.entry().into(), DaemonSessions::Stopped(saved));
+        self.in_memory.lock().sessions.insert(daemon.list_name().into(), DaemonSessions::Stopped(saved));
     }
 
     pub(crate) async fn keep_saving(self: Arc<Self>) {

@@ -78,7 +78,7 @@ impl MasterLink {
     pub(crate) fn start(self, orders: &OrderSender) -> anyhow::Result<()> {
         let daemon = self.daemon.clone();
         if let Some(claim) = &self.master.session {
-            daemon.security().obey_parent(claim)?;
+            daemon.security().accept_parent_session(claim)?;
         }
         let signal_orders = orders.clone();
         daemon.route(&[Command::DC_RAISESIGNAL], &[AccessLevel::Daemon], move |request| {

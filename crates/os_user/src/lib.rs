@@ -10,4 +10,4 @@ mod user;
 
 pub use lookup::{OsUserCache, UserLookupError};
 pub use owner_threads::{exclusively, on_owner_thread};
-pub use user::{OsUser, as_root, can_switch};
+pub use user::{OsUser, as_root, can_switch_ids};

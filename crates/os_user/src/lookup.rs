@@ -11,7 +11,7 @@ use nix::unistd::{User, getgrouplist};
 use parking_lot::Mutex;
 use rustix::process::{Gid, Uid, getegid, geteuid};
 
-use crate::user::{OsUser, can_switch};
+use crate::user::{OsUser, can_switch_ids};
 
 /// How long a change to the password database may go unnoticed.
 const CACHE_LIFETIME: Duration = Duration::from_secs(300);
@@ -52,7 +52,7 @@ impl OsUserCache {
     /// Finds a user for whom this daemon may run jobs. In a simulation every user exists, with the ids of this process.
     pub async fn look_up(&self, name: &str) -> Result<Arc<OsUser>, UserLookupError> {
         if eyrie_host::is_simulated() {
-            return Ok(Arc::new(OsUser::bare(geteuid().as_raw(), getegid().as_raw())));
+            return Ok(Arc::new(OsUser::from_ids(geteuid().as_raw(), getegid().as_raw())));
         }
         if let Some(cached) = self.users.lock().get(name)
             && cached.found_at.elapsed() < CACHE_LIFETIME
@@ -78,12 +78,12 @@ fn read_database(name: String, admits_root: bool) -> Result<OsUser, UserLookupEr
     let uid = Uid::from_raw(user.uid.as_raw());
     let is_daemons_user = uid == geteuid();
     if uid.is_root() {
-        if !(admits_root && can_switch()) {
+        if !(admits_root && can_switch_ids()) {
             return Err(UserLookupError::Root);
         }
-    } else if can_switch() && is_daemons_user {
+    } else if can_switch_ids() && is_daemons_user {
         return Err(UserLookupError::RunsDaemons(name));
-    } else if !can_switch() && !is_daemons_user {
+    } else if !can_switch_ids() && !is_daemons_user {
         return Err(UserLookupError::CannotSwitch(name));
     }
     let groups = CString::new(name).ok().and_then(|name| getgrouplist(&name, user.gid).ok()).unwrap_or_default();

@@ -25,13 +25,13 @@ impl OsUser {
     }
 
     /// A user of whom only the ids are known.
-    pub fn bare(uid: u32, gid: u32) -> Self {
+    pub fn from_ids(uid: u32, gid: u32) -> Self {
         Self { uid: Uid::from_raw(uid), gid: Gid::from_raw(gid), home: PathBuf::new(), groups: Vec::new() }
     }
 
     /// Runs `work` on this thread with the user's rights. `work` must not start threads, which would keep those rights.
-    pub fn act<T>(&self, work: impl FnOnce() -> T) -> io::Result<T> {
-        if !can_switch() {
+    pub fn with_rights<T>(&self, work: impl FnOnce() -> T) -> io::Result<T> {
+        if !can_switch_ids() {
             return Ok(work());
         }
         let previous = Self { uid: geteuid(), gid: getegid(), home: PathBuf::new(), groups: getgroups()? };
@@ -43,12 +43,12 @@ impl OsUser {
     /// Takes the user's rights in a way that can be undone. It only makes system calls, so a process that is about to run
     /// a program and may not allocate can call it.
     pub fn assume_in_new_process(&self) -> io::Result<()> {
-        if can_switch() { self.set_effective_ids() } else { Ok(()) }
+        if can_switch_ids() { self.set_effective_ids() } else { Ok(()) }
     }
 
     /// Becomes the user with no way back, in a process that is about to run the user's program. It only makes system calls.
-    pub fn become_for_good(&self) -> io::Result<()> {
-        if can_switch() {
+    pub fn become_permanently(&self) -> io::Result<()> {
+        if can_switch_ids() {
             self.set_effective_ids()?;
             set_thread_res_uid(None, Uid::ROOT, None)?;
             set_thread_res_gid(self.gid, self.gid, self.gid)?;
@@ -67,11 +67,11 @@ impl OsUser {
 
 /// Runs `work` on this thread with root's rights, or with the daemon's own if root did not start it.
 pub fn as_root<T>(work: impl FnOnce() -> T) -> io::Result<T> {
-    OsUser::bare(0, 0).act(work)
+    OsUser::from_ids(0, 0).with_rights(work)
 }
 
 /// Whether this process can take other users' ids, which it can if root started it.
-pub fn can_switch() -> bool {
+pub fn can_switch_ids() -> bool {
     getuid().is_root() && !eyrie_host::is_simulated()
 }
 

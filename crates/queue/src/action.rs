@@ -21,7 +21,7 @@ pub enum QueueAction {
 
 /// What a tool is told of each job that it named. The numbers are those of HTCondor's protocol.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum ActionOutcome {
+pub enum QueueActionOutcome {
     Success = 1,
     NotFound = 2,
     BadStatus = 3,
@@ -33,26 +33,26 @@ pub enum ActionOutcome {
 
 impl QueueAction {
     /// What would come of the action, for a caller who may change the job.
-    pub fn outcome(self, job: &Ad) -> ActionOutcome {
+    pub fn outcome(self, job: &Ad) -> QueueActionOutcome {
         let code = job.int(attr::HOLD_REASON_CODE).map(HoldCode);
         match (self, status_of(job)) {
             (Self::Hold, JobStatus::Held)
                 if matches!(code, Some(HoldCode::USER_REQUEST | HoldCode::SPOOLING_INPUT)) =>
             {
-                ActionOutcome::AlreadyDone
+                QueueActionOutcome::AlreadyDone
             }
-            (Self::Hold, JobStatus::Idle | JobStatus::Running | JobStatus::Held) => ActionOutcome::Success,
+            (Self::Hold, JobStatus::Idle | JobStatus::Running | JobStatus::Held) => QueueActionOutcome::Success,
             // A job from HTCondor's queue may be held for needing what Eyrie lacks.
             (Self::Release, JobStatus::Held)
                 if code != Some(HoldCode::SPOOLING_INPUT) && check_features(job).is_ok() =>
             {
-                ActionOutcome::Success
+                QueueActionOutcome::Success
             }
-            (Self::Remove, JobStatus::Removed) => ActionOutcome::AlreadyDone,
+            (Self::Remove, JobStatus::Removed) => QueueActionOutcome::AlreadyDone,
             (Self::Remove, _)
             | (Self::Force, JobStatus::Removed)
-            | (Self::Vacate | Self::VacateFast, JobStatus::Running) => ActionOutcome::Success,
-            _ => ActionOutcome::BadStatus,
+            | (Self::Vacate | Self::VacateFast, JobStatus::Running) => QueueActionOutcome::Success,
+            _ => QueueActionOutcome::BadStatus,
         }
     }
 }

@@ -157,7 +157,7 @@ impl Admission<'_> {
         }
         ad.set(attr::CLUSTER_ID, i64::from(id.cluster)).set(attr::PROC_ID, i64::from(id.proc));
         let ad = ad.set(attr::GLOBAL_JOB_ID, format!("{}#{id}#{}", self.schedd_name, self.now)).build();
-        if !ad.beyond(&cluster.ad).iter().any(|own| own.name().is(attr::OWNER) || own.name().is(attr::USER)) {
+        if !ad.differences_from(&cluster.ad).iter().any(|own| own.name().is(attr::OWNER) || own.name().is(attr::USER)) {
             return Ok(ad);
         }
         check_owner(&ad, &cluster.user, &cluster.owner)?;

@@ -201,7 +201,7 @@ impl Autoclusters {
         let shared = self.cluster_signatures.entry(id.cluster);
         let shared = shared.or_insert_with(|| JobSignature::of(cluster, significant, counts).into());
         let matters = |own: &Attribute| is_significant(own.name(), significant) || shared.referred.contains(own.name());
-        if job.beyond(cluster).iter().any(matters) {
+        if job.differences_from(cluster).iter().any(matters) {
             JobSignature::of(job, significant, counts).into()
         } else {
             shared.clone()

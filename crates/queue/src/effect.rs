@@ -3,7 +3,7 @@
 use eyrie_classad::Ad;
 use eyrie_job::JobId;
 
-use crate::state::StopMode;
+use crate::state::JobStopMode;
 
 #[derive(Debug)]
 pub enum Effect {
@@ -20,7 +20,7 @@ pub enum Effect {
     /// A job has begun to cool down. Send `TimePassed` at `next_cool_down_end`.
     SetTimer,
     /// Tell the job's shadow to stop it.
-    Stop(JobId, StopMode),
+    Stop(JobId, JobStopMode),
     /// The job's shadow has given it back, and is told nothing more.
     ForgetShadow(JobId),
     /// The job has finished, and its `LeaveJobInQueue` is an expression. Evaluate that, and send the verdict.

@@ -12,7 +12,7 @@ use crate::job::SavedJob;
 use crate::placement::Placement;
 use crate::policy::PolicyVerdict;
 use crate::settings::QueueSettings;
-use crate::state::StopMode;
+use crate::state::JobStopMode;
 use crate::users::UserRecords;
 
 pub enum QueueEvent<'a> {
@@ -103,10 +103,10 @@ pub enum JobEvent<'a> {
     /// The schedd removes the job for a reason of its own.
     Remove {
         reason: &'a str,
-        mode: StopMode,
+        mode: JobStopMode,
     },
     /// The schedd has the job stopped. Unless it is held or removed too, it is then idle.
-    Vacate(StopMode),
+    Vacate(JobStopMode),
 
     /// A change to the job's ad, which is saved. It cannot change `JobStatus`.
     Edit(&'a mut dyn FnMut(&mut JobAdEdit)),

@@ -12,7 +12,7 @@ pub struct HomePoolVerdict {
     open_request: Option<RequestMark>,
     /// The latest request that got no match.
     pub passed_over: Option<RequestMark>,
-    pub survey: Option<SlotSurvey>,
+    pub survey: Option<HomePoolSurvey>,
 }
 
 /// A request to the negotiator. It stands for the jobs up to `last` that were idle at that time.
@@ -24,7 +24,7 @@ pub struct RequestMark {
 
 /// Whether any slot of the pool would run these jobs if it were empty, and when that was found out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SlotSurvey {
+pub struct HomePoolSurvey {
     pub fits: bool,
     pub time: i64,
 }
@@ -52,7 +52,7 @@ impl HomePoolVerdict {
                 self.open_request = self.open_request.or(self.latest_request);
             }
             HomePoolEvent::Rejected => self.passed_over = self.passed_over.max(self.latest_request),
-            HomePoolEvent::Surveyed { fits } => self.survey = Some(SlotSurvey { fits, time: now }),
+            HomePoolEvent::Surveyed { fits } => self.survey = Some(HomePoolSurvey { fits, time: now }),
         }
     }
 }

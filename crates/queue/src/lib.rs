@@ -40,7 +40,7 @@ mod state;
 mod testing;
 mod users;
 
-pub use action::{ActionOutcome, QueueAction};
+pub use action::{QueueAction, QueueActionOutcome};
 pub use ad_edit::{
     AttributeChange, JobAdEdit, TransferAmounts, TransferStep, apply_change, attribute_changes, is_executing,
     vacate_reason,
@@ -53,14 +53,14 @@ pub use cluster::{ALL_JOBS, cluster_range};
 pub use counts::{JobCounts, QueueCounts};
 pub use effect::{Effect, JobMilestone};
 pub use event::{JobEvent, QueueEvent, RunEnd};
-pub use home_pool::{HomePoolEvent, HomePoolVerdict, RequestMark, SlotSurvey};
+pub use home_pool::{HomePoolEvent, HomePoolSurvey, HomePoolVerdict, RequestMark};
 pub use job::{QueuedJob, SavedJob, has_dependents};
-pub use placement::{Placement, SlotClaim};
+pub use placement::{ClaimedSlot, Placement};
 pub use policy::{JobPolicy, PolicyVerdict, asks_to_stay};
 pub use queue::JobQueue;
 pub use request::{AdEdit, JobIdRanges, QueueDriver, SavedRequest, UserChange};
 pub use rounding::AttrRounding;
 pub use save::{JobRow, SaveBatch};
 pub use settings::QueueSettings;
-pub use state::{AfterStop, FinalStatus, JobRun, JobState, StopMode, status_of};
+pub use state::{AfterStop, FinalStatus, JobRun, JobState, JobStopMode, status_of};
 pub use users::{UserRecords, is_user_enabled, new_user_record};

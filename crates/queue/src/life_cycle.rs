@@ -47,14 +47,14 @@ pub(crate) use context::TransitionContext;
 use eyrie_classad::{Ad, Value};
 use eyrie_job::{HoldCode, JobStatus, RunsOn, StopReason, UserLogEvent, attr, one_line};
 
-use crate::action::{ActionOutcome, QueueAction};
+use crate::action::{QueueAction, QueueActionOutcome};
 use crate::ad_edit::{JobAdEdit, hold_reason, vacate_reason};
 use crate::effect::Effect;
 use crate::event::{JobEvent, RunEnd};
 use crate::job::has_dependents;
 use crate::placement::Placement;
 use crate::policy::{PolicyVerdict, asks_to_stay};
-use crate::state::{AfterStop, DeferredEvents, FinalStatus, JobState, StopMode};
+use crate::state::{AfterStop, DeferredEvents, FinalStatus, JobState, JobStopMode};
 
 /// Who stops a running job in order to hold or remove it.
 #[derive(Clone, Copy, PartialEq)]
@@ -92,12 +92,14 @@ pub(crate) fn apply(cx: &mut TransitionContext, event: JobEvent) -> bool {
         }
         (state, JobEvent::Ended { how, verdict }) if state.run().is_some() => end_run(cx, how, verdict),
 
-        (_, JobEvent::Action { action, reason, subcode }) if action.outcome(&cx.job.ad) == ActionOutcome::Success => {
+        (_, JobEvent::Action { action, reason, subcode })
+            if action.outcome(&cx.job.ad) == QueueActionOutcome::Success =>
+        {
             act(cx, action, reason, subcode);
         }
         (_, JobEvent::Policy { judged, verdict }) if judged.is(&cx.job.ad) => return obey_policy(cx, verdict),
         (state, JobEvent::Hold(why)) if !state.status().is_final() => {
-            hold(cx, why, StopMode::Graceful, Stopper::Schedd);
+            hold(cx, why, JobStopMode::Graceful, Stopper::Schedd);
         }
         (_, JobEvent::Remove { reason, mode }) => remove(cx, reason, mode, Stopper::Schedd),
         (state, JobEvent::Vacate(mode)) if state.run().is_some() => tell_shadow(cx, mode),
@@ -165,14 +167,14 @@ fn end_run(cx: &mut TransitionContext, how: RunEnd, verdict: Option<PolicyVerdic
     match how {
         RunEnd::Exited if has_exited => exit(cx, verdict),
         RunEnd::Failed(why) if status.is_running() => evict(cx, why),
-        RunEnd::Refused(why) if status.is_running() => hold(cx, why, StopMode::Graceful, Stopper::Schedd),
+        RunEnd::Refused(why) if status.is_running() => hold(cx, why, JobStopMode::Graceful, Stopper::Schedd),
         RunEnd::Lost(why) if status.is_running() => cx.enter(JobState::Idle, |job| {
             job.vacate(&StopReason::new(HoldCode::RECONNECT_FAILED, why));
         }),
         RunEnd::NotStarted if status.is_running() => cx.enter(JobState::Idle, |_| {}),
         RunEnd::Failed(why) if why.is_requeue() && status == JobStatus::Idle => {}
         RunEnd::Refused(why) | RunEnd::Failed(why) if status == JobStatus::Idle && !was_placed => {
-            hold(cx, why, StopMode::Graceful, Stopper::Schedd);
+            hold(cx, why, JobStopMode::Graceful, Stopper::Schedd);
         }
         _ if status == JobStatus::Removed && was_placed => log_abort(cx),
         _ => {}
@@ -206,11 +208,11 @@ fn exit(cx: &mut TransitionContext, verdict: Option<PolicyVerdict>) {
             cx.enter(JobState::Idle, |job| job.requeue(&reason).close_exited_run());
         }
         Some(PolicyVerdict::Hold(why)) => {
-            hold(cx, why, StopMode::Graceful, Stopper::Schedd);
+            hold(cx, why, JobStopMode::Graceful, Stopper::Schedd);
             cx.edit(|job| job.close_exited_run());
         }
         Some(PolicyVerdict::Remove(reason)) => {
-            remove(cx, &reason, StopMode::Fast, Stopper::Schedd);
+            remove(cx, &reason, JobStopMode::Fast, Stopper::Schedd);
             cx.edit(|job| job.close_exited_run());
         }
         _ => {
@@ -230,7 +232,7 @@ fn evict(cx: &mut TransitionContext, why: StopReason) {
         cx.log(UserLogEvent::Evicted(recorded.unwrap_or_else(|| why.clone())));
     }
     match cx.settings.policy.cool_down_after_vacate(&cx.job.ad, cx.now) {
-        0 if !why.is_requeue() => hold(cx, why, StopMode::Graceful, Stopper::Schedd),
+        0 if !why.is_requeue() => hold(cx, why, JobStopMode::Graceful, Stopper::Schedd),
         seconds => cx.enter(JobState::Idle, |job| {
             job.cool_down(seconds);
         }),
@@ -241,16 +243,16 @@ fn act(cx: &mut TransitionContext, action: QueueAction, reason: &str, subcode: i
     match action {
         QueueAction::Hold => {
             let why = StopReason::new(HoldCode::USER_REQUEST, reason).with_subcode(subcode);
-            hold(cx, why, StopMode::Graceful, Stopper::Schedd);
+            hold(cx, why, JobStopMode::Graceful, Stopper::Schedd);
         }
         QueueAction::Release => release(cx, reason),
         QueueAction::Remove => remove(cx, reason, removal_mode(cx), Stopper::Schedd),
         QueueAction::Force => {
-            tell_shadow(cx, StopMode::Fast);
+            tell_shadow(cx, JobStopMode::Fast);
             cx.edit(|job| job.force_removal());
         }
-        QueueAction::Vacate => tell_shadow(cx, StopMode::Graceful),
-        QueueAction::VacateFast => tell_shadow(cx, StopMode::Fast),
+        QueueAction::Vacate => tell_shadow(cx, JobStopMode::Graceful),
+        QueueAction::VacateFast => tell_shadow(cx, JobStopMode::Fast),
     }
 }
 
@@ -276,7 +278,7 @@ fn obey_policy(cx: &mut TransitionContext, verdict: PolicyVerdict) -> bool {
     true
 }
 
-fn hold(cx: &mut TransitionContext, why: StopReason, mode: StopMode, stopper: Stopper) {
+fn hold(cx: &mut TransitionContext, why: StopReason, mode: JobStopMode, stopper: Stopper) {
     log_deferred_events(cx);
     let is_deferred = interrupt(cx, &why, mode, stopper);
     head_for(cx, AfterStop::Held, |job| job.hold(&why));
@@ -300,7 +302,7 @@ fn release(cx: &mut TransitionContext, reason: &str) {
     }
 }
 
-fn remove(cx: &mut TransitionContext, reason: &str, mode: StopMode, stopper: Stopper) {
+fn remove(cx: &mut TransitionContext, reason: &str, mode: JobStopMode, stopper: Stopper) {
     match cx.job.status() {
         JobStatus::Removed => {}
         JobStatus::Completed => cx.edit(|job| job.set(attr::LEAVE_JOB_IN_QUEUE, false)),
@@ -331,7 +333,7 @@ fn head_for(cx: &mut TransitionContext, next: AfterStop, edit: impl FnOnce(&mut 
 }
 
 /// Stops a job that is about to be held or removed. Gives true if its events must wait for the end of its run.
-fn interrupt(cx: &mut TransitionContext, why: &StopReason, mode: StopMode, stopper: Stopper) -> bool {
+fn interrupt(cx: &mut TransitionContext, why: &StopReason, mode: JobStopMode, stopper: Stopper) -> bool {
     tell_shadow(cx, mode);
     let (JobState::Running(run) | JobState::Suspended(run)) = &mut cx.job.state else { return false };
     match stopper {
@@ -354,7 +356,7 @@ fn interrupt(cx: &mut TransitionContext, why: &StopReason, mode: StopMode, stopp
     true
 }
 
-fn tell_shadow(cx: &mut TransitionContext, mode: StopMode) {
+fn tell_shadow(cx: &mut TransitionContext, mode: JobStopMode) {
     if let Some(run) = cx.job.state.run_mut()
         && run.stop < Some(mode)
     {
@@ -391,10 +393,10 @@ fn log_abort(cx: &mut TransitionContext) {
 }
 
 /// How the job is stopped when it is removed, or when its policy has it stopped.
-fn removal_mode(cx: &TransitionContext) -> StopMode {
+fn removal_mode(cx: &TransitionContext) -> JobStopMode {
     match cx.job.ad.boolean(attr::WANT_GRACEFUL_REMOVAL) {
-        Some(true) => StopMode::Graceful,
-        Some(false) => StopMode::Fast,
+        Some(true) => JobStopMode::Graceful,
+        Some(false) => JobStopMode::Fast,
         None => cx.settings.removal,
     }
 }

@@ -10,7 +10,7 @@ use eyrie_job::RunsOn;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Placement {
     /// The claims that the job runs on. The list is empty if its record is damaged.
-    Slots(Vec<SlotClaim>),
+    Slots(Vec<ClaimedSlot>),
     /// The schedd's own host.
     Local,
     /// The record of the job's instance, in JSON, which only the schedd's EC2 code reads.
@@ -19,21 +19,21 @@ pub enum Placement {
 
 /// A claim on one slot. It is stored as the startd's address, a space, and the claim id, which is a secret.
 #[derive(Clone, PartialEq)]
-pub struct SlotClaim {
+pub struct ClaimedSlot {
     text: Arc<str>,
     /// Where the address ends in `text`.
     space: usize,
 }
 
 impl Placement {
-    pub fn slot(claim: SlotClaim) -> Self {
+    pub fn slot(claim: ClaimedSlot) -> Self {
         Self::Slots(vec![claim])
     }
 
     /// Reads the `claim` column of this job's row in the database.
     pub fn from_stored(job: &Ad, text: Arc<str>) -> Self {
         match RunsOn::of(job) {
-            RunsOn::Slot => Self::Slots(text.lines().filter_map(|line| SlotClaim::parse(line.into())).collect()),
+            RunsOn::Slot => Self::Slots(text.lines().filter_map(|line| ClaimedSlot::parse(line.into())).collect()),
             RunsOn::Schedd => Self::Local,
             RunsOn::Ec2 => Self::Ec2(text),
         }
@@ -51,7 +51,7 @@ impl Placement {
         }
     }
 
-    pub fn first_slot(&self) -> Option<&SlotClaim> {
+    pub fn first_slot(&self) -> Option<&ClaimedSlot> {
         match self {
             Self::Slots(claims) => claims.first(),
             Self::Local | Self::Ec2(_) => None,
@@ -59,7 +59,7 @@ impl Placement {
     }
 }
 
-impl SlotClaim {
+impl ClaimedSlot {
     pub fn new(startd: &str, claim_id: &str) -> Self {
         Self { text: format!("{startd} {claim_id}").into(), space: startd.len() }
     }
@@ -83,7 +83,7 @@ impl SlotClaim {
     }
 }
 
-impl fmt::Debug for SlotClaim {
+impl fmt::Debug for ClaimedSlot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SlotClaim").field("startd", &self.startd()).finish_non_exhaustive()
     }
@@ -96,7 +96,7 @@ mod tests {
 
     #[test]
     fn each_placement_is_stored_in_the_databases_form_and_read_back() {
-        let claim = || SlotClaim::new("<10.0.0.1:9618>", "id#secret");
+        let claim = || ClaimedSlot::new("<10.0.0.1:9618>", "id#secret");
         for (universe, placement, stored) in [
             (5, Placement::slot(claim()), "<10.0.0.1:9618> id#secret"),
             (5, Placement::Slots(vec![claim(), claim()]), "<10.0.0.1:9618> id#secret\n<10.0.0.1:9618> id#secret"),
@@ -110,7 +110,7 @@ mod tests {
 
     #[test]
     fn a_claim_prints_without_its_secret() {
-        let claim = SlotClaim::new("<10.0.0.1:9618>", "id#secret");
+        let claim = ClaimedSlot::new("<10.0.0.1:9618>", "id#secret");
         assert_eq!(claim.claim_id(), "id#secret");
         assert!(!format!("{claim:?}").contains("secret"));
     }

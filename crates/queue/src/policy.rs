@@ -97,7 +97,7 @@ impl JobPolicy {
         if let Some(verdict) = self.check_in_any_status(&job, now) {
             return Some(verdict);
         }
-        let context = EvalContext::modest(now).my(&job);
+        let context = EvalContext::for_policy(now).my(&job);
         if let Some(why) = fired(&job, &context, attr::ON_EXIT_HOLD, &[]) {
             return Some(PolicyVerdict::Hold(why));
         }
@@ -117,7 +117,7 @@ impl JobPolicy {
     /// For how many seconds a job whose run was cut short stays idle. Any such time takes the place of a hold.
     pub(crate) fn cool_down_after_vacate(&self, job: &Ad, now: i64) -> i64 {
         let rule = self.vacate_cool_down.as_ref().filter(|_| RunsOn::of(job) == RunsOn::Slot);
-        rule.and_then(|rule| rule.eval(&EvalContext::modest(now).my(job)).as_int()).unwrap_or(0).max(0)
+        rule.and_then(|rule| rule.eval(&EvalContext::for_policy(now).my(job)).as_int()).unwrap_or(0).max(0)
     }
 
     fn rules_for(&self, job: &Ad) -> &SystemRules {
@@ -126,7 +126,7 @@ impl JobPolicy {
     }
 
     fn check_vacate(&self, job: &Ad, now: i64) -> Option<StopReason> {
-        let context = EvalContext::modest(now).my(job);
+        let context = EvalContext::for_policy(now).my(job);
         let why = fired(job, &context, attr::PERIODIC_VACATE, &self.rules_for(job).vacate)?;
         let code = match why.code {
             HoldCode::JOB_POLICY => HoldCode::JOB_POLICY_VACATE,
@@ -138,7 +138,7 @@ impl JobPolicy {
     /// The first of these that applies: `LeaveJobInQueue`, `TimerRemove`, a hold or a release, and a removal.
     fn check_in_any_status(&self, job: &Ad, now: i64) -> Option<PolicyVerdict> {
         let status = status_of(job);
-        let context = EvalContext::modest(now).my(job);
+        let context = EvalContext::for_policy(now).my(job);
         let rules = self.rules_for(job);
         let fired = |attribute, rules| fired(job, &context, attribute, rules);
         if status.is_final() && !asks_to_stay(job, now) {
@@ -191,7 +191,7 @@ impl SystemRule {
 
 /// Whether a job that has finished asks to stay in the queue, as a spooled one does until its outputs are fetched.
 pub fn asks_to_stay(job: &Ad, now: i64) -> bool {
-    EvalContext::modest(now).my(job).attribute(&Name::new(attr::LEAVE_JOB_IN_QUEUE)).is_true()
+    EvalContext::for_policy(now).my(job).attribute(&Name::new(attr::LEAVE_JOB_IN_QUEUE)).is_true()
 }
 
 /// A rule's reason or subcode. A mistake in it costs only that text, since the rule itself can still be enforced.

@@ -5,14 +5,14 @@ use eyrie_config::{BadKnob, Config};
 use crate::admission_rules::AdmissionRules;
 use crate::policy::JobPolicy;
 use crate::rounding::AttrRounding;
-use crate::state::StopMode;
+use crate::state::JobStopMode;
 
 pub struct QueueSettings {
     pub admission: AdmissionRules,
     pub policy: JobPolicy,
     pub rounding: AttrRounding,
     /// `GRACEFULLY_REMOVE_JOBS`: how a job is stopped unless it has a `WantGracefulRemoval` of its own.
-    pub(crate) removal: StopMode,
+    pub(crate) removal: JobStopMode,
 }
 
 impl QueueSettings {
@@ -21,7 +21,7 @@ impl QueueSettings {
             admission: AdmissionRules::read(config)?,
             policy: JobPolicy::read(config)?,
             rounding: AttrRounding::read(config)?,
-            removal: if config.boolean("GRACEFULLY_REMOVE_JOBS")? { StopMode::Graceful } else { StopMode::Fast },
+            removal: if config.boolean("GRACEFULLY_REMOVE_JOBS")? { JobStopMode::Graceful } else { JobStopMode::Fast },
         })
     }
 }

@@ -52,12 +52,12 @@ pub struct JobRun {
     /// Set from when the job may be running somewhere.
     pub placement: Option<Placement>,
     /// What the shadow has been told. It only ever grows.
-    pub stop: Option<StopMode>,
+    pub stop: Option<JobStopMode>,
     pub(crate) deferred: DeferredEvents,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum StopMode {
+pub enum JobStopMode {
     /// The job gets its soft kill signal, and time to save its work.
     Graceful,
     Fast,
@@ -80,7 +80,7 @@ impl JobState {
             held: job.boolean(attr::EYRIE_RUN_OWES_HELD_EVENT) == Some(true),
         };
         let run = |placement, stop| Box::new(JobRun { placement: Some(placement), stop, deferred: deferred() });
-        let stopping = |placement, next| Self::Stopping(run(placement, Some(StopMode::Graceful)), next);
+        let stopping = |placement, next| Self::Stopping(run(placement, Some(JobStopMode::Graceful)), next);
         // Only damage leaves a running job without a placement. No shadow finds it, so it is soon idle again.
         let running = |placement: Option<_>| run(placement.unwrap_or(Placement::Slots(Vec::new())), None);
         match (JobStatus::of(job).unwrap_or(JobStatus::Held), placement) {

@@ -7,8 +7,8 @@ use eyrie_config::{Config, ConfigSource};
 use eyrie_job::{JobId, attr};
 
 use crate::{
-    Effect, JobEvent, JobIdRanges, JobQueue, JobState, Placement, QueueAction, QueueDriver, QueueEvent, QueueSettings,
-    RunEnd, SavedJob, SavedRequest, SlotClaim, UserChange,
+    ClaimedSlot, Effect, JobEvent, JobIdRanges, JobQueue, JobState, Placement, QueueAction, QueueDriver, QueueEvent,
+    QueueSettings, RunEnd, SavedJob, SavedRequest, UserChange,
 };
 
 /// The first job of the first cluster, which the methods without an id work on.
@@ -35,7 +35,7 @@ pub(crate) fn settings(config: &str) -> Arc<QueueSettings> {
 }
 
 pub(crate) fn on_slot() -> Placement {
-    Placement::slot(SlotClaim::new("<worker>", "claim"))
+    Placement::slot(ClaimedSlot::new("<worker>", "claim"))
 }
 
 impl TestQueue {

@@ -149,7 +149,7 @@ impl ReadRights {
 
 /// Lets in a worker that calls in a claim's session, which holds no access level, and any other peer that holds `level`.
 pub(crate) async fn authorize_worker(daemon: &Daemon, peer: &Peer, level: AccessLevel) -> Result<(), CommandError> {
-    if peer.method() == Some("MATCH") && peer.user() == eyrie_security::WORKER {
+    if peer.method() == Some("MATCH") && peer.user() == eyrie_security::EXECUTE_SIDE_USER {
         return Ok(());
     }
     daemon.security().authorize(peer, &[level]).await.map_err(|why| CommandError::Refused(why.to_string()))

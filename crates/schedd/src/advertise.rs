@@ -84,7 +84,7 @@ impl ScheddAdvertiser {
 
     /// Sends the ads that change as they do, and all of them every `SCHEDD_INTERVAL`.
     pub(crate) async fn keep_advertising(self: Arc<Self>) {
-        let mut address_changes = self.daemon.moves();
+        let mut address_changes = self.daemon.address_changes();
         loop {
             let settings = self.settings.get();
             if self.advertise() == AdsToSend::All {
@@ -217,7 +217,7 @@ impl ScheddAdvertiser {
                 Some(index) => former.swap_remove(index),
                 None => AdvertisedPool {
                     name: name.into(),
-                    flock_collector: collector.map(|address| self.daemon.bulletin(address)),
+                    flock_collector: collector.map(|address| self.daemon.updater_for(address)),
                     submitters: HashMap::default(),
                     capability: None,
                 },

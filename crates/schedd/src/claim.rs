@@ -12,7 +12,7 @@ use eyrie_classad::{Ad, AdBuilder, Secrets};
 use eyrie_daemon::{ClaimId, DialError};
 use eyrie_host::Instant;
 use eyrie_job::attr;
-use eyrie_queue::{SlotClaim, StopMode};
+use eyrie_queue::{ClaimedSlot, JobStopMode};
 use eyrie_security::SecurityError;
 use eyrie_wire::{Address, Command, Message, Stream, WireError};
 use received_match::{ACCOUNTING_ATTRIBUTES, without_negotiator_attributes};
@@ -105,12 +105,12 @@ impl ScheddClaim {
     }
 
     /// Opens a claim that was saved before a restart.
-    pub(crate) fn reopen(table: &Arc<ClaimTable>, saved: &SlotClaim) -> Option<Self> {
+    pub(crate) fn reopen(table: &Arc<ClaimTable>, saved: &ClaimedSlot) -> Option<Self> {
         Self::open(table, saved.claim_id(), Address::parse(saved.startd()).ok()?, MatchedSlot::default())
     }
 
-    pub(crate) fn to_saved(&self) -> SlotClaim {
-        SlotClaim::new(&self.startd.to_string(), &self.id)
+    pub(crate) fn to_saved(&self) -> ClaimedSlot {
+        ClaimedSlot::new(&self.startd.to_string(), &self.id)
     }
 
     /// The claim id without its secret.
@@ -168,10 +168,10 @@ impl ScheddClaim {
     }
 
     /// `DEACTIVATE_CLAIM`: ends the job, if there still is one. True if the claim will take another.
-    pub(crate) async fn deactivate(&self, mode: StopMode) -> Result<bool, ClaimCommandError> {
+    pub(crate) async fn deactivate(&self, mode: JobStopMode) -> Result<bool, ClaimCommandError> {
         let command = match mode {
-            StopMode::Graceful => Command::DEACTIVATE_CLAIM,
-            StopMode::Fast => Command::DEACTIVATE_CLAIM_FORCIBLY,
+            JobStopMode::Graceful => Command::DEACTIVATE_CLAIM,
+            JobStopMode::Fast => Command::DEACTIVATE_CLAIM_FORCIBLY,
         };
         let mut stream = self.dial(&self.startd, command).await?;
         stream.send(stream.message().secret(&self.id)).await?;
@@ -217,8 +217,8 @@ impl ScheddClaim {
     fn add_sessions(&mut self) -> Result<(), SecurityError> {
         if let Some(session) = &self.session {
             let security = self.table.daemon.security();
-            self.has_added_session = security.expect_worker(session)?;
-            self.has_added_transfer_session = security.expect_worker(&session.for_files())?;
+            self.has_added_session = security.accept_claim_session(session)?;
+            self.has_added_transfer_session = security.accept_claim_session(&session.for_files())?;
         }
         Ok(())
     }
@@ -312,10 +312,10 @@ impl Drop for ScheddClaim {
         let Some(session) = &self.session else { return };
         let security = self.table.daemon.security();
         if self.has_added_session {
-            security.dismiss_worker(session);
+            security.remove_claim_session(session);
         }
         if self.has_added_transfer_session {
-            security.dismiss_worker(&session.for_files());
+            security.remove_claim_session(&session.for_files());
         }
     }
 }

@@ -12,7 +12,7 @@ use eyrie_classad::Ad;
 use eyrie_daemon::Daemon;
 use eyrie_host::Instant;
 use eyrie_job::{JobId, attr};
-use eyrie_queue::{RunEnd, SlotClaim, StopMode};
+use eyrie_queue::{ClaimedSlot, JobStopMode, RunEnd};
 use eyrie_wire::Address;
 use job_picker::JobPicker;
 use tracing::{debug, info, warn};
@@ -73,7 +73,7 @@ impl Dispatcher {
     }
 
     /// Reconnects to a job that was running when the schedd stopped. Without a claim, its run is lost.
-    pub(crate) fn resume(&self, job: TakenJob, saved: Option<&SlotClaim>) {
+    pub(crate) fn resume(&self, job: TakenJob, saved: Option<&ClaimedSlot>) {
         let Some(claim) = saved.and_then(|saved| ScheddClaim::reopen(&self.claims, saved)) else {
             return self.shadows.end_run(job.id, RunEnd::Lost("the schedd was restarted".into()));
         };
@@ -89,7 +89,8 @@ impl Dispatcher {
     /// `saved` has each claim's row id and stored form.
     pub(crate) fn release_orphans(&self, saved: Vec<(i64, Arc<str>)>) {
         for (row, stored) in saved {
-            if let Some(claim) = SlotClaim::parse(stored).and_then(|saved| ScheddClaim::reopen(&self.claims, &saved)) {
+            if let Some(claim) = ClaimedSlot::parse(stored).and_then(|saved| ScheddClaim::reopen(&self.claims, &saved))
+            {
                 self.daemon.spawn(async move { claim.release().await });
             }
             self.claims.delete_saved(row);
@@ -133,7 +134,7 @@ impl Dispatcher {
                 self.black_holes.note_end(submitter, worker, kind, health);
             }
             // A startd that cannot be reached takes no further job.
-            if !outcome.is_claim_reusable || !Box::pin(claim.deactivate(StopMode::Fast)).await.unwrap_or(false) {
+            if !outcome.is_claim_reusable || !Box::pin(claim.deactivate(JobStopMode::Fast)).await.unwrap_or(false) {
                 break;
             }
             next_job = Box::pin(self.wait_for_next_job(&claim, keep_idle)).await;

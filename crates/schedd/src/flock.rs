@@ -201,6 +201,6 @@ impl Flocking {
     }
 
     fn is_home_unreachable(&self) -> bool {
-        self.daemon.unheard_for() >= HOME_UNREACHABLE_AFTER
+        self.daemon.updates_failing_for() >= HOME_UNREACHABLE_AFTER
     }
 }

@@ -201,7 +201,7 @@ impl TransferServer {
         direction: TransferDirection,
         outcome: &Result<TransferTotals, TransferFailure>,
     ) {
-        let totals = outcome.as_ref().unwrap_or_else(|failure| &failure.moved);
+        let totals = outcome.as_ref().unwrap_or_else(|failure| &failure.totals);
         let amounts = TransferAmounts {
             files: totals.files,
             bytes: totals.bytes,
@@ -348,6 +348,6 @@ fn stop_reason(failure: TransferFailure) -> StopReason {
     if failure.try_again {
         StopReason::new(HoldCode::JOB_SHOULD_REQUEUE, failure.reason)
     } else {
-        StopReason::new(HoldCode(failure.code), failure.reason).with_subcode(failure.subcode)
+        StopReason::new(failure.code, failure.reason).with_subcode(failure.subcode)
     }
 }

@@ -104,11 +104,11 @@ impl Schedd {
     }
 
     /// Has the schedd answer `condor_off` itself. It asks to exit through `control`.
-    pub fn take_off_commands(&self, control: mpsc::Sender<AdminRequest>) {
+    pub fn answer_off_commands(&self, control: mpsc::Sender<AdminRequest>) {
         let daemon = &self.queue_parts.daemon;
         routes::route_off_commands(daemon, &self.exit);
         let exit = self.exit.clone();
-        let request = AdminRequest::Exit(daemon.entry().into());
+        let request = AdminRequest::Exit(daemon.list_name().into());
         daemon.spawn(async move {
             exit.wait_until_due().await;
             // Nobody listens only when the process is on its way out.
@@ -117,7 +117,7 @@ impl Schedd {
     }
 
     /// True if the schedd may be stopped now. Otherwise it asks to exit once its running jobs have ended.
-    pub fn leave(&self, mode: ScheddShutdown) -> bool {
+    pub fn begin_stop(&self, mode: ScheddShutdown) -> bool {
         self.exit.begin_stop(mode)
     }
 

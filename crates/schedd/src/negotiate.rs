@@ -103,7 +103,7 @@ impl Negotiations {
         let is_pool_asked = self.flocking.level(&round.submitter) >= round.pool_level;
         let mut unsent = None;
         loop {
-            let mut message = request.next_call().await?;
+            let mut message = request.receive_next_call().await?;
             let wanted = match message.command()? {
                 Command::SEND_RESOURCE_REQUEST_LIST => message.int()?.max(1) as usize,
                 Command::SEND_JOB_INFO => 1,

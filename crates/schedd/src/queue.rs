@@ -17,8 +17,8 @@ use eyrie_host::hash::HashMap;
 use eyrie_host::now;
 use eyrie_job::{JobId, JobStatus};
 use eyrie_queue::{
-    ALL_JOBS, Effect, JobAdEdit, JobEvent, JobQueue, Placement, PolicyVerdict, QueueDriver, QueueEvent, QueueSettings,
-    RunEnd, SaveBatch, SavedRequest, StopMode, asks_to_stay,
+    ALL_JOBS, Effect, JobAdEdit, JobEvent, JobQueue, JobStopMode, Placement, PolicyVerdict, QueueDriver, QueueEvent,
+    QueueSettings, RunEnd, SaveBatch, SavedRequest, asks_to_stay,
 };
 use parking_lot::{Mutex, MutexGuard};
 use report::MilestoneReport;
@@ -41,7 +41,7 @@ struct SharedQueue {
 struct QueueWithShadows {
     queue: JobQueue,
     /// For each job that a shadow has, the channel on which that shadow is told to stop it.
-    stop_senders: HashMap<JobId, watch::Sender<Option<StopMode>>>,
+    stop_senders: HashMap<JobId, watch::Sender<Option<JobStopMode>>>,
 }
 
 /// The queue while one task has it to itself.
@@ -63,7 +63,7 @@ pub(crate) struct TakenJob {
     pub(crate) id: JobId,
     pub(crate) ad: Ad,
     /// How the shadow is to stop the job; `None` while it is to go on.
-    pub(crate) stop: watch::Receiver<Option<StopMode>>,
+    pub(crate) stop: watch::Receiver<Option<JobStopMode>>,
 }
 
 impl QueueHandle {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use eyrie_queue::{JobRow, Placement, SavedJob, SavedRequest, SlotClaim};
+use eyrie_queue::{ClaimedSlot, JobRow, Placement, SavedJob, SavedRequest};
 use eyrie_wire::Address;
 use tracing::{info, warn};
 
@@ -61,13 +61,13 @@ pub(crate) fn follow_own_port(database: &mut QueueDb, contents: &mut QueueConten
 
 /// The stored claim at the new port, if its startd was behind the former one.
 fn moved_claim(stored: &Arc<str>, former: &Address, own: &Address) -> Option<Arc<str>> {
-    let claim = SlotClaim::parse(stored.clone())?;
+    let claim = ClaimedSlot::parse(stored.clone())?;
     let startd = Address::parse(claim.startd()).ok()?;
     // A host behind a broker may have the same private address as this one.
-    if startd.host() != former.host() || startd.port() != former.port() || startd.is_hidden() {
+    if startd.host() != former.host() || startd.port() != former.port() || startd.is_behind_ccb() {
         return None;
     }
-    Some(SlotClaim::new(&own.clone().with("sock", startd.sock()?).to_string(), claim.claim_id()).to_stored())
+    Some(ClaimedSlot::new(&own.clone().with("sock", startd.sock()?).to_string(), claim.claim_id()).to_stored())
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ use eyrie_daemon::Daemon;
 use eyrie_host::{Instant, disk, now};
 use eyrie_job::{HoldCode, JobId, JobStatus, StopReason, attr, evaluated_int};
 use eyrie_os_user::OsUserCache;
-use eyrie_queue::{JobEvent, Placement, RunEnd, StopMode};
+use eyrie_queue::{JobEvent, JobStopMode, Placement, RunEnd};
 use nix::sys::signal::Signal;
 use process::{LocalLauncher, LocalProcess};
 use tokio::time::{sleep, sleep_until, timeout};
@@ -82,7 +82,7 @@ impl SchedulerUniverse {
         while self.queue.read(|queue| queue.counts().all.local(JobStatus::Running)) > 0 && Instant::now() < deadline {
             self.queue.update(|queue| {
                 for id in Vec::from_iter(queue.running_local_jobs()) {
-                    queue.send(id, JobEvent::Vacate(StopMode::Graceful));
+                    queue.send(id, JobEvent::Vacate(JobStopMode::Graceful));
                 }
             });
             sleep(MIN_CHECK_INTERVAL).await;
@@ -109,7 +109,7 @@ impl SchedulerUniverse {
                 schedd = schedd.edit().set(RUNNING_COUNT, running).build();
             }
             let limit = settings.max_scheduler_jobs_per_owner;
-            let context = EvalContext::modest(now());
+            let context = EvalContext::for_policy(now());
             let start = settings.start_scheduler_universe.as_ref();
             if (limit < 0 || running_for_user < limit)
                 && start.is_none_or(|start| start.eval(&context.my(&schedd).target(&job)).is_true())
@@ -170,9 +170,9 @@ impl SchedulerUniverse {
             stop_sent = tokio::select! {
                 status = process.wait() => break status,
                 Ok(mode) = async { job.stop.wait_for(|mode| *mode > stop_sent).await.map(|mode| *mode) } => mode,
-                () = sleep_until(kill_at.unwrap_or_else(Instant::now)), if kill_at.is_some() => Some(StopMode::Fast),
+                () = sleep_until(kill_at.unwrap_or_else(Instant::now)), if kill_at.is_some() => Some(JobStopMode::Fast),
             };
-            if stop_sent == Some(StopMode::Graceful) {
+            if stop_sent == Some(JobStopMode::Graceful) {
                 kill_at = Some(Instant::now() + vacate_time(&job.ad));
                 process.signal(soft_kill_signal(&job.ad, self.queue.status(job.id)));
             } else {

@@ -189,7 +189,7 @@ impl ScheddSettings {
 
     /// The most claims that the schedd holds at once. Each running job takes a file descriptor.
     pub(crate) fn max_claims(&self, daemon: &Daemon) -> usize {
-        self.max_running.min(daemon.client().most_connections())
+        self.max_running.min(daemon.client().max_connections())
     }
 }
 

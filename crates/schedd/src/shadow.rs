@@ -213,7 +213,7 @@ impl Shadows {
         let user = self.os_users.look_up(&owner).await;
         let user = user.map_err(|why| StopReason::new(HoldCode::FAILED_TO_ACCESS_USER_ACCOUNT, why.to_string()))?;
         let inside = Path::new("/").join(path_from_text(&iwd)).join(".");
-        let enter = move || user.act(|| std::fs::metadata(inside)).flatten();
+        let enter = move || user.with_rights(|| std::fs::metadata(inside)).flatten();
         let mut stop = shadow.stop_requested.clone();
         let entered = tokio::select! {
             entered = on_owner_thread(&owner, enter) => entered,

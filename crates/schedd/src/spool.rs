@@ -57,12 +57,12 @@ impl Spool {
         ] {
             if job.attribute(name).is_none()
                 && let Some(limit) = limit
-                && let Some(megabytes @ 0..) = limit.eval(&EvalContext::modest(now()).my(job)).as_int()
+                && let Some(megabytes @ 0..) = limit.eval(&EvalContext::for_policy(now()).my(job)).as_int()
             {
                 ad.set(name, megabytes);
             }
         }
-        SubmitSandbox::new(&ad.build(), self.job_directory(id), owner).under(&settings.directory_access)
+        SubmitSandbox::new(&ad.build(), self.job_directory(id), owner).with_directory_access(&settings.directory_access)
     }
 
     /// As [`Self::sandbox`], for a caller who has not looked up the job's owner.
@@ -121,7 +121,7 @@ fn create_directory(directory: &Path, owner: &OsUser) -> io::Result<()> {
 fn remove_directory(directory: &Path, owner: Option<&OsUser>) {
     if let Some(owner) = owner {
         // The owner may empty it, and only the daemon may then remove it. So this fails at its last step.
-        let _ = owner.act(|| fs::remove_dir_all(directory));
+        let _ = owner.with_rights(|| fs::remove_dir_all(directory));
     }
     match fs::remove_dir(directory) {
         Err(why) if why.kind() != ErrorKind::NotFound => warn!("cannot remove {}: {why}", directory.display()),

@@ -200,7 +200,7 @@ impl UserLogWriter {
         let durability = self.0.settings.get().user_log_sync;
         let append = move |(path, mut events): (String, UnwrittenEvents)| {
             let written = match &os_user {
-                Ok(os_user) => os_user.act(|| events.append_to(&path_from_text(&path), durability)).flatten(),
+                Ok(os_user) => os_user.with_rights(|| events.append_to(&path_from_text(&path), durability)).flatten(),
                 Err(why) => Err(io::Error::other(why.to_string())),
             };
             (path, events, written)

@@ -33,7 +33,7 @@ impl BearerError {
 impl Security {
     /// Authorizes the holder of a token for READ. The token's scopes and the access lists apply. `SEC_READ_*` do not,
     /// since they describe HTCondor's own protocol.
-    pub async fn let_bearer_read(&self, token: &str, from: SocketAddr) -> Result<(), BearerError> {
+    pub async fn authorize_bearer_read(&self, token: &str, from: SocketAddr) -> Result<(), BearerError> {
         let settings = self.settings();
         let now = (self.clock)();
         let (public, shown) = token.rsplit_once('.').ok_or(TokenError::Malformed)?;

@@ -15,7 +15,7 @@ use crate::security::Security;
 use crate::session::SecuritySession;
 
 /// The name of a worker that calls in a claim's session.
-pub const WORKER: &str = "execute-side@matchsession";
+pub const EXECUTE_SIDE_USER: &str = "execute-side@matchsession";
 
 const NEGOTIATOR: &str = "negotiator-side@matchsession";
 /// How long the session of a withdrawn claim still lasts.
@@ -50,22 +50,25 @@ impl Security {
         Ok(Secrets::of("Capability", &self.capability(&address.to_string(), holder, commands, seconds)?))
     }
 
-    /// Lets the worker that made the claim id call in its session, as [`WORKER`], which holds no level.
+    /// Lets the worker that made the claim id call in its session, as [`EXECUTE_SIDE_USER`], which holds no level.
     ///
     /// False if a session of that id exists: a worker chooses the id, and must not take over another's.
     /// After an error the worker cannot call, so the claim should be given up.
-    pub fn expect_worker(&self, claim: &ClaimId) -> Result<bool, SecurityError> {
+    pub fn accept_claim_session(&self, claim: &ClaimId) -> Result<bool, SecurityError> {
         if self.incoming.find(&claim.session, (self.clock)()).is_some() {
             return Ok(false);
         }
-        let session =
-            claim.session(PeerIdentity::new(WORKER, IdentityProof::Match), AccessLevel::Daemon, &self.settings())?;
+        let session = claim.session(
+            PeerIdentity::new(EXECUTE_SIDE_USER, IdentityProof::Match),
+            AccessLevel::Daemon,
+            &self.settings(),
+        )?;
         self.incoming.insert_claim(session)?;
         Ok(true)
     }
 
     /// Undoes [`Security::expect_worker`].
-    pub fn dismiss_worker(&self, claim: &ClaimId) {
+    pub fn remove_claim_session(&self, claim: &ClaimId) {
         self.incoming.remove(&claim.session);
     }
 
@@ -97,7 +100,7 @@ impl Security {
     }
 
     /// Accepts the session of the master that started this daemon.
-    pub fn obey_parent(&self, claim: &ClaimId) -> Result<(), SecurityError> {
+    pub fn accept_parent_session(&self, claim: &ClaimId) -> Result<(), SecurityError> {
         self.add_inherited_session(
             claim,
             "condor@parent",

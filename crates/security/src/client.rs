@@ -165,7 +165,7 @@ impl Security {
         let verdict = read_security_ad(&mut stream.receive().await?)?;
         let text = |name| verdict.string(name).unwrap_or_default();
         if !matches!(&*text("ReturnCode"), "AUTHORIZED" | "") {
-            return Err(SecurityError::Unwelcome { command, user: text("User").into() });
+            return Err(SecurityError::DeniedByServer { command, user: text("User").into() });
         }
         let session = Arc::new(session.with_id_and_lifetime(text("Sid").into(), &negotiated, now, 0));
         for valid in list_items(&text("ValidCommands")).filter_map(|number| number.parse().ok()).take(1000) {

@@ -22,7 +22,7 @@ pub enum SecurityError {
          SEC_DEFAULT_AUTHENTICATION_TIMEOUT here and on the peers"
     )]
     /// The daemon was too busy with other handshakes to begin this one in time.
-    NoTurn,
+    TooManyHandshakes,
     /// This is normal after either end restarts. The next attempt negotiates a new session.
     #[error("the session is unknown or has expired")]
     UnknownSession,
@@ -35,7 +35,7 @@ pub enum SecurityError {
     HungUp(Command),
     /// The server does not authorize this client.
     #[error("the server does not let {user} send {command}; see ALLOW_* and the log on that host")]
-    Unwelcome { command: Command, user: String },
+    DeniedByServer { command: Command, user: String },
 }
 
 /// Why two ends cannot agree on a security session.

@@ -44,7 +44,7 @@ impl FamilySession {
 }
 
 /// Makes the text of a new family session's claim id, which is a secret.
-pub fn found_family() -> Result<String, SecurityError> {
+pub fn new_family_session() -> Result<String, SecurityError> {
     let info = r#"Encryption="YES";Integrity="YES";CryptoMethodsList="AES.BLOWFISH.3DES";ShortVersion="24.0.0";"#;
     Ok(format!("family:{}#[{info}]{}", random_hex::<16>()?, random_hex::<32>()?))
 }

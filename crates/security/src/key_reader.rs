@@ -41,7 +41,7 @@ pub struct OwnRightsReader;
 static KEY_READER: OnceLock<Box<dyn KeyReader>> = OnceLock::new();
 
 /// Makes `reader` read this process's keys from now on. A process calls this before it gives up root.
-pub fn use_vault(reader: Box<dyn KeyReader>) {
+pub fn install_key_reader(reader: Box<dyn KeyReader>) {
     // A process gives up root only once, so a second reader is ignored.
     let _ = KEY_READER.set(reader);
 }

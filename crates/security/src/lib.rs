@@ -61,14 +61,14 @@ mod user_tables;
 
 pub use bearer::BearerError;
 pub use claim_id::ClaimId;
-pub use claim_sessions::{WORKER, negotiators_pool};
+pub use claim_sessions::{EXECUTE_SIDE_USER, negotiators_pool};
 pub use command_table::CommandTable;
 pub use crypto::new_secret;
 pub use endpoint::{DialTarget, LocalEndpoint};
 pub use error::{AccessDenied, PolicyMismatch, SecurityError};
-pub use family::{found_family, shared_port_cookie};
+pub use family::{new_family_session, shared_port_cookie};
 pub use idtoken::TokenSpec;
-pub use key_reader::{KeyReadError, KeyReader, OwnRightsReader, use_vault};
+pub use key_reader::{KeyReadError, KeyReader, OwnRightsReader, install_key_reader};
 pub use keyring::create_key;
 pub use level::AccessLevel;
 pub use map_file::UserMap;

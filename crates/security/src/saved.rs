@@ -237,10 +237,10 @@ fn read_session(input: &mut ArchiveReader) -> io::Result<SecuritySession> {
         method => IdentityProof::Method(AuthMethod::parse(method).ok_or_else(unknown)?),
     };
     let token = input.flag()?.then(|| TokenClaims::read(input)).transpose()?;
-    let mut part = || input.at_most(u16::MAX.into()).map(|part| part as u16);
+    let mut part = || input.number_up_to(u16::MAX.into()).map(|part| part as u16);
     let version = Version(part()?, part()?, part()?);
     let mut keys = Vec::new();
-    for _ in 0..input.at_most(3)? {
+    for _ in 0..input.number_up_to(3)? {
         keys.push(SessionKey::new(Cipher::parse(input.text()?).ok_or_else(unknown)?, input.bytes()?));
     }
     Ok(SecuritySession {

@@ -76,7 +76,7 @@ impl Security {
             // A handshake that began any later could hardly finish, and would only waste the CPU.
             let in_turns = HandshakeLimiter::for_levels(levels).run(timeout / 4 * 3, negotiation);
             let ended = match tokio::time::timeout(timeout, in_turns).await {
-                Ok(ended) => ended.unwrap_or(Err(SecurityError::NoTurn)),
+                Ok(ended) => ended.unwrap_or(Err(SecurityError::TooManyHandshakes)),
                 Err(_) => Err(WireError::TimedOut(timeout.as_secs()).into()),
             };
             ended.inspect_err(|why| {

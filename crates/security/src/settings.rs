@@ -100,7 +100,7 @@ impl SecuritySettings {
     }
 
     /// The most seconds that a new token may last.
-    pub fn longest_token(&self) -> Option<i64> {
+    pub fn max_token_lifetime(&self) -> Option<i64> {
         self.issuing.max_token_lifetime
     }
 
@@ -133,7 +133,7 @@ impl SecuritySettings {
     }
 
     /// The files and folders that these settings will ask the [`KeyReader`](crate::KeyReader) for.
-    pub fn vault_paths(&self) -> Vec<PathBuf> {
+    pub fn key_reader_paths(&self) -> Vec<PathBuf> {
         self.keyring.paths().chain(self.tls.paths()).chain(&self.map.paths).cloned().collect()
     }
 

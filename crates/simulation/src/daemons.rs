@@ -181,7 +181,7 @@ impl DaemonProcess {
         let settings = DaemonSettings::read(&config, |_| has_collector)?;
         // No administrator sends commands here, so nothing needs to read the requests.
         let (admin_requests, _) = mpsc::channel(1);
-        let daemon = Daemon::start(subsystem, settings, port.entrance(), None, admin_requests.clone());
+        let daemon = Daemon::start(subsystem, settings, port.router(), None, admin_requests.clone());
         self.process.daemons.lock().push(daemon.clone());
         Ok(ListeningDaemon { config, port, daemon, admin_requests })
     }
@@ -189,7 +189,7 @@ impl DaemonProcess {
 
 impl ListeningDaemon {
     fn open(&self) {
-        self.daemon.attach_to(self.port.entrance(), "");
-        self.daemon.stay_reachable();
+        self.daemon.attach_to(self.port.router(), "");
+        self.daemon.register_with_brokers();
     }
 }

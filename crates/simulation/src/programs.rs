@@ -44,7 +44,7 @@ impl SimulatedMachine for ProgramLauncher {
         let takes = Duration::from_secs(seconds.parse().expect("the second argument is a number"));
         let exit_code: i32 = exit_code.parse().expect("the third argument is a number");
         for stream in spec.streams[1..].iter().flatten() {
-            fs::write(spec.folder.join(stream), "")?;
+            fs::write(spec.working_folder.join(stream), "")?;
         }
         let run = ProgramRun {
             job: job.parse().expect("the first argument is the job's id"),
@@ -63,7 +63,7 @@ impl SimulatedMachine for ProgramLauncher {
             exit_status: watch::Sender::new(None),
         };
         record.runs.push(run);
-        let output = spec.streams[1].as_ref().map(|stream| spec.folder.join(stream));
+        let output = spec.streams[1].as_ref().map(|stream| spec.working_folder.join(stream));
         tokio::spawn(program.clone().run_to_end(takes, exit_code, output));
         Ok(Arc::new(program))
     }

@@ -29,13 +29,13 @@ pub(crate) async fn run(daemon: Arc<Daemon>, machine: Arc<SharedMachine>, host: 
         host.refresh();
         machine.update(Machine::renew_all_claim_ids);
     };
-    let mut address = daemon.moves();
+    let mut address = daemon.address_changes();
     let mut full_update_at = Instant::now();
     let mut resend_delay = FIRST_RESEND_DELAY;
     let mut hung_up_at = Instant::now();
     if machine.settings().has_broker {
         // A match at an address without its broker would only fail. After the timeout that address is the best there is.
-        let registered = async { address.wait_for(|address| address.is_hidden()).await.is_ok() };
+        let registered = async { address.wait_for(|address| address.is_behind_ccb()).await.is_ok() };
         let _ = timeout(CCB_REGISTRATION_TIMEOUT, registered).await;
         adopt_new_address();
     }

@@ -99,7 +99,7 @@ impl StartdClaim {
 }
 
 fn rank(job: &Ad, slot: &Ad, now: i64) -> f64 {
-    EvalContext::modest(now).my(slot).target(job).attribute(&Name::new("Rank")).as_real().unwrap_or(0.0)
+    EvalContext::for_policy(now).my(slot).target(job).attribute(&Name::new("Rank")).as_real().unwrap_or(0.0)
 }
 
 /// Only values are taken, since an expression could mean something else in the slot's ad.
@@ -119,6 +119,6 @@ fn match_attributes(request: &Ad) -> Ad {
 
 /// A job's limits depend on the slot if it has `concurrency_limits_expr`.
 fn concurrency_limits(job: &Ad, slot: &Ad, now: i64) -> Option<String> {
-    let limits = EvalContext::modest(now).my(job).target(slot).attribute(&Name::new(attr::CONCURRENCY_LIMITS));
+    let limits = EvalContext::for_policy(now).my(job).target(slot).attribute(&Name::new(attr::CONCURRENCY_LIMITS));
     limits.as_str().map(str::to_lowercase)
 }

@@ -39,7 +39,7 @@ impl LifetimeDeadlines {
 
 impl ExitPolicy {
     pub(crate) fn new(daemon: &Daemon) -> Self {
-        Self { daemon_name: daemon.entry().into(), started_at: daemon.start_time(), is_retiring: false }
+        Self { daemon_name: daemon.list_name().into(), started_at: daemon.start_time(), is_retiring: false }
     }
 
     /// Begins a shutdown if one is due, and returns what the master is to do now.

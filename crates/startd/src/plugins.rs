@@ -134,7 +134,7 @@ impl TransferPlugin {
         spec.environment = self.environment(std::mem::take(&mut spec.environment), own_environment());
         if self.source == PluginSource::BuiltIn {
             // The path of the running program says nothing in `ps`.
-            spec.name = Some("eyrie".into());
+            spec.argv0 = Some("eyrie".into());
             spec.arguments.insert(0, "http-plugin".into());
         }
     }

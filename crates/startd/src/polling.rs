@@ -56,10 +56,10 @@ impl Poller {
             }
             self.renew_leases(settings.max_alives_missed);
 
-            if !settings.has_broker || self.daemon.address().is_hidden() {
+            if !settings.has_broker || self.daemon.address().is_behind_ccb() {
                 had_broker_at = Instant::now();
             }
-            let cut_off_for = self.daemon.unheard_for().max(had_broker_at.elapsed()).min(rejoined_at.elapsed());
+            let cut_off_for = self.daemon.updates_failing_for().max(had_broker_at.elapsed()).min(rejoined_at.elapsed());
             // The schedds of its claims know the startd by its present broker, so it moves only when it has none.
             if let Some(limit) = settings.rejoin_after
                 && cut_off_for > limit

@@ -8,7 +8,7 @@ use eyrie_daemon::{AdminRequest, Daemon};
 use eyrie_exec::scratch::ExecuteDir;
 use eyrie_exec::{CgroupParent, IsolationMethod, Launcher};
 use eyrie_host::{now, spawn_blocking};
-use eyrie_os_user::{OsUser, OsUserCache, can_switch};
+use eyrie_os_user::{OsUser, OsUserCache, can_switch_ids};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -114,7 +114,7 @@ impl Startd {
     pub fn reconfigure(&self, settings: StartdSettings) {
         if let Some(obstacle) = settings.obstacle() {
             error!("the startd takes no more jobs, and stops when its own have ended: {obstacle}");
-            self.leave(ShutdownMode::Peaceful);
+            self.begin_shutdown(ShutdownMode::Peaceful);
             return;
         }
         let needs_restart = self.machine.update(|machine| {
@@ -131,7 +131,7 @@ impl Startd {
     }
 
     /// Takes no more jobs, and evicts those that are running. Returns true if no claim is left, so that it may be stopped.
-    pub fn leave(&self, mode: ShutdownMode) -> bool {
+    pub fn begin_shutdown(&self, mode: ShutdownMode) -> bool {
         self.machine.update(|machine| {
             machine.begin_shutdown(mode);
             machine.has_no_claims()
@@ -140,7 +140,7 @@ impl Startd {
 
     /// Kills the jobs that are left, and withdraws the startd's ads.
     pub async fn stop(&self) {
-        self.leave(ShutdownMode::Fast);
+        self.begin_shutdown(ShutdownMode::Fast);
         self.machine.wait_until(KILL_JOBS_TIMEOUT, Machine::has_no_claims).await;
         let mut cron_tasks = std::mem::take(&mut *self.cron_tasks.lock());
         cron_tasks.shutdown().await;
@@ -195,7 +195,7 @@ fn start_launcher(settings: &StartdSettings) -> Result<Launcher, StartdStartErro
             Some(IsolationMethod::Namespaces) => {}
         }
     } else if let Err(why) = &abilities.mounts {
-        let loss = if can_switch() {
+        let loss = if can_switch_ids() {
             "they share this machine's /tmp"
         } else {
             "they can read every file that the startd's user can, keys and tokens included"

@@ -7,7 +7,7 @@ use eyrie_classad::{Ad, EvalContext, Expr, SyntaxError, Value};
 /// The attribute of a query that lists the expressions to group by, in a string.
 pub const GROUP_BY: &str = "EyrieGroupBy";
 /// The states of a slot. The last stands for any other.
-pub const STATES: [&str; 8] =
+pub const SLOT_STATES: [&str; 8] =
     ["Claimed", "Unclaimed", "Matched", "Preempting", "Owner", "Drained", "Backfill", "Other"];
 
 const MY_TYPE: &str = "EyrieGroup";
@@ -27,8 +27,8 @@ pub struct AdGroups {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct GroupSums {
-    /// How many slots are in each of the [`STATES`].
-    pub slots: [i64; STATES.len()],
+    /// How many slots are in each of the [`SLOT_STATES`].
+    pub slots: [i64; SLOT_STATES.len()],
     pub cpus: f64,
     /// In MiB.
     pub memory: f64,
@@ -75,7 +75,7 @@ impl AdGroups {
             return self.add(ad, now);
         }
         let key = (0..self.by.len()).map(|at| ad.string(&format!("Key{at}")).unwrap_or_default().into()).collect();
-        self.sum(key, GroupSums { slots: STATES.map(|state| ad.int(state).unwrap_or(0)), ..GroupSums::of(ad) });
+        self.sum(key, GroupSums { slots: SLOT_STATES.map(|state| ad.int(state).unwrap_or(0)), ..GroupSums::of(ad) });
     }
 
     pub fn rows(&self) -> impl Iterator<Item = (&[String], &GroupSums)> {
@@ -98,7 +98,7 @@ impl AdGroups {
         for (at, text) in key.iter().enumerate() {
             ad.set(&format!("Key{at}"), text.as_str());
         }
-        for (state, count) in STATES.iter().zip(sums.slots) {
+        for (state, count) in SLOT_STATES.iter().zip(sums.slots) {
             ad.set(state, count);
         }
         Some(ad.build())
@@ -119,8 +119,8 @@ impl AdGroups {
 impl GroupSums {
     pub fn of(slot: &Ad) -> Self {
         let state = slot.string("State").unwrap_or_default();
-        let mut slots = [0; STATES.len()];
-        slots[STATES.iter().position(|known| *known == state).unwrap_or(STATES.len() - 1)] = 1;
+        let mut slots = [0; SLOT_STATES.len()];
+        slots[SLOT_STATES.iter().position(|known| *known == state).unwrap_or(SLOT_STATES.len() - 1)] = 1;
         // The bound keeps sums finite, whatever a startd says.
         let amount = |name| slot.real(name).filter(|amount| (0.0..1e15).contains(amount)).unwrap_or(0.0);
         Self { slots, cpus: amount("Cpus"), memory: amount("Memory") }

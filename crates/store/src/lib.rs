@@ -21,7 +21,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-pub use groups::{AdGroups, BadGroupBy, GROUP_BY, GroupSums, STATES};
+pub use groups::{AdGroups, BadGroupBy, GROUP_BY, GroupSums, SLOT_STATES};
 pub use kind::AdKind;
 pub use origin::{CollectorOrigin, VisibleOrigins};
 pub use prefilter::StringPrefilter;

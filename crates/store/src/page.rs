@@ -48,7 +48,7 @@ impl AdPage {
 
     /// Prefetches the ads at these positions, one bit for each.
     pub(crate) fn warm(&self, positions: u64) {
-        Ad::warm(set_bits(positions).filter_map(|at| Some(&self.records[at].as_ref()?.ad)));
+        Ad::prefetch(set_bits(positions).filter_map(|at| Some(&self.records[at].as_ref()?.ad)));
     }
 
     /// The hash of one attribute at each position.

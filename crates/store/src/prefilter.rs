@@ -23,7 +23,7 @@ impl StringPrefilter {
     pub fn new(constraint: &Expr) -> Self {
         let mut demands = Vec::new();
         let mut room = MAX_NAMES;
-        for choices in constraint.demanded_strings() {
+        for choices in constraint.required_strings() {
             let mut demand: Vec<(Name, Vec<StringHash>)> = Vec::new();
             for (name, text) in choices {
                 match demand.iter_mut().find(|(known, _)| known == name) {

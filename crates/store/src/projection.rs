@@ -34,7 +34,7 @@ impl Projection {
         while let Some(attribute) = chosen.get(next) {
             for name in attribute.own_references() {
                 if !self.named.contains(name) && referred.insert(name) {
-                    chosen.extend(ad.get_as(name));
+                    chosen.extend(ad.get_spelt_as(name));
                 }
             }
             next += 1;
@@ -44,6 +44,6 @@ impl Projection {
 
     /// The private attributes that are named.
     pub fn of_secrets(&self, secrets: &Secrets) -> Secrets {
-        secrets.only(|name| self.keeps_everything() || self.named.contains(name))
+        secrets.filtered(|name| self.keeps_everything() || self.named.contains(name))
     }
 }

@@ -35,7 +35,7 @@ impl AdSnapshot {
     /// The ads from position `from` on that pass the prefilter, each with the position to go on from.
     ///
     /// After each page there is also a step without an ad, so that a long scan can pause even while nothing passes.
-    pub fn sift<'a>(
+    pub fn prefiltered_from<'a>(
         &'a self,
         from: usize,
         prefilter: &StringPrefilter,

@@ -45,7 +45,7 @@ fn constraint() -> impl Strategy<Value = String> {
 
 /// Takes one step at a time, as a scan that pauses after each would.
 fn prefiltered(snapshot: &AdSnapshot, prefilter: &StringPrefilter) -> Vec<Arc<AdRecord>> {
-    let step = |from| snapshot.sift(from, prefilter).next();
+    let step = |from| snapshot.prefiltered_from(from, prefilter).next();
     std::iter::successors(step(0), |(next, _)| step(*next)).filter_map(|(_, record)| record.cloned()).collect()
 }
 

@@ -15,7 +15,7 @@ const FIRST_SHOWN: i64 = 1001;
 pub(crate) struct SimulatedQueue {
     /// A cluster's id is its index here, plus one.
     pub(crate) clusters: Vec<SimulatedCluster>,
-    pub(crate) matches: Vec<ReceivedMatch>,
+    pub(crate) matches: Vec<RecordedMatch>,
 }
 
 /// Identical jobs of one user.
@@ -28,7 +28,7 @@ pub(crate) struct SimulatedCluster {
     pub(crate) is_rejected: bool,
 }
 
-pub(crate) struct ReceivedMatch {
+pub(crate) struct RecordedMatch {
     pub(crate) claim: String,
     pub(crate) slot: Ad,
 }
@@ -114,7 +114,7 @@ impl SimulatedQueue {
     pub(crate) fn faults(&self, free: &[Ad], now: i64) -> Vec<String> {
         let mut faults = Vec::new();
         let mut taken = HashSet::new();
-        for ReceivedMatch { claim, slot } in &self.matches {
+        for RecordedMatch { claim, slot } in &self.matches {
             let name = slot.string("Name").unwrap_or_default();
             let fault = match self.cluster_of(slot) {
                 _ if !taken.insert(name.clone()) => "was handed out twice",
@@ -174,13 +174,13 @@ mod tests {
     use super::*;
     use crate::ads::digest;
 
-    fn offer(name: &str, change: &str) -> ReceivedMatch {
+    fn offer(name: &str, change: &str) -> RecordedMatch {
         let text = format!(
             "Name = \"{name}\";State = \"Unclaimed\";Memory = 4000;Disk = 9000000;Arch = \"X86_64\";OpSys = \"LINUX\";\
              HasFileTransfer = true;Requirements = true;_condor_RESOURCE_CLUSTER = 1;{change}"
         );
         let slot = Ad::from_lines(&Vec::from_iter(text.split_terminator(';')), &[]).unwrap().0;
-        ReceivedMatch { claim: format!("{:016x}", digest(name)), slot }
+        RecordedMatch { claim: format!("{:016x}", digest(name)), slot }
     }
 
     #[test]

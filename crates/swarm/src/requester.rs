@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use eyrie_daemon::DaemonClient;
-use eyrie_wire::ccb::{CcbMessage, unguessable};
+use eyrie_wire::ccb::{CcbMessage, random_cookie};
 use eyrie_wire::{Address, Command, Stream, WireError};
 use tokio::net::TcpListener;
 
@@ -12,11 +12,11 @@ use crate::link::{IO_TIMEOUT, loopback};
 
 /// Succeeds once the glidein has connected and shown the right connect id. It tries once, and asks for no relay.
 pub async fn call_back(client: &DaemonClient, glidein: &Address) -> Result<(), SwarmError> {
-    let contact = glidein.contacts().pop().ok_or(WireError::Malformed("an address without a CCBID"))?;
+    let contact = glidein.ccb_contacts().pop().ok_or(WireError::Malformed("an address without a CCBID"))?;
     loopback(&contact.broker)?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let address = Address::of(listener.local_addr()?, &[]).to_string();
-    let secret = format!("{:x}", unguessable()?);
+    let secret = format!("{:x}", random_cookie()?);
     let request =
         CcbMessage { ccbid: contact.id.to_string(), address, secret, name: "swarm".into(), ..CcbMessage::default() };
     let mut broker = client.dial(&contact.broker, Command::CCB_REQUEST, None).await?;

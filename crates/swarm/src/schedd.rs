@@ -13,7 +13,7 @@ use eyrie_wire::{Address, Command, Message, Stream, VERSION, WireError};
 use parking_lot::Mutex;
 
 use crate::SwarmError;
-use crate::jobs::{DisplayOnlyJobs, ReceivedMatch, SimulatedCluster, SimulatedQueue};
+use crate::jobs::{DisplayOnlyJobs, RecordedMatch, SimulatedCluster, SimulatedQueue};
 use crate::link::{IO_TIMEOUT, loopback};
 
 /// Asks a negotiator for slots, and checks the matches that it gets.
@@ -50,8 +50,8 @@ impl SimulatedSchedd {
         let port = CommandPort::open(&network, CommandPort::bind(&network, 0, false)?, None)?;
         let settings = eyrie_daemon::DaemonSettings::read(config, |_| true)?;
         let control = tokio::sync::mpsc::channel(1).0;
-        let daemon = Daemon::start("SCHEDD", settings, port.entrance(), None, control);
-        daemon.attach_to(port.entrance(), "");
+        let daemon = Daemon::start("SCHEDD", settings, port.router(), None, control);
+        daemon.attach_to(port.router(), "");
         let queue = SimulatedQueue::new(jobs).map_err(WireError::from)?;
         let state = Arc::new(Mutex::new(SimulatedScheddState {
             queue,
@@ -263,7 +263,7 @@ impl SimulatedScheddState {
                 if let Some(index) = queue.cluster_of(&slot) {
                     queue.clusters[index].idle = queue.clusters[index].idle.saturating_sub(1);
                 }
-                queue.matches.push(ReceivedMatch { claim, slot });
+                queue.matches.push(RecordedMatch { claim, slot });
             }
             Command::REJECTED_WITH_REASON => {
                 let id = message.string()?.split('|').nth(1).and_then(|id| id.parse::<usize>().ok());

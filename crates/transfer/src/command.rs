@@ -35,7 +35,7 @@ pub fn join_paths<'a>(paths: impl IntoIterator<Item = &'a Path>) -> String {
 }
 
 /// The folder in `Iwd` for outputs that cannot take their own places.
-pub fn spare_folder(cluster: i64, process: i64) -> String {
+pub fn fallback_folder(cluster: i64, process: i64) -> String {
     format!("job.{cluster}.{process}.files")
 }
 

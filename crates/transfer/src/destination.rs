@@ -89,7 +89,7 @@ impl DestinationRules {
             guarded_folders: RefCell::default(),
             remaps: Remaps::default(),
             remaps_make_folders: job.directory_access.remaps_make_folders,
-            fallback_folder: command::spare_folder(id.cluster.into(), id.proc.into()).into(),
+            fallback_folder: command::fallback_folder(id.cluster.into(), id.proc.into()).into(),
             event_logs: job.event_logs(),
             spool: job.spool_folder.clone(),
             is_in_spool: purpose.is_staged() || job.iwd().as_ref() == Some(&job.spool_folder),

@@ -83,7 +83,7 @@ pub struct OutputSet {
     /// The outputs that plugins must store before the rest is sent.
     pub urls: Vec<TransferUrl>,
     /// Outputs outside the scratch folder. They are left out, unless they are copied and the outputs are listed again.
-    pub borrowed: Vec<OutsideOutput>,
+    pub outside_outputs: Vec<OutsideOutput>,
 }
 
 impl OutputSet {
@@ -208,7 +208,7 @@ impl ExecuteSandbox {
         }
         // A command's link to shared data should not come back as a copy of the data.
         let borrowed = if self.is_command() { Vec::new() } else { std::mem::take(&mut listing.outside_outputs) };
-        OutputSet { listing, is_final, urls, borrowed }
+        OutputSet { listing, is_final, urls, outside_outputs: borrowed }
     }
 
     /// Follows `FILETRANS_DOWNLOAD` and the transfer key.

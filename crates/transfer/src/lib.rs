@@ -8,7 +8,7 @@
 //! `reader` and the `writer` know files and no protocol, and run on the owner's threads with the owner's [`OwnerRights`].
 //! The two halves hand each other batches of pieces, so a small sandbox costs one change of thread.
 //!
-//! [`SubmitSandbox`] puts them together for a schedd, [`ExecuteSandbox`] for a startd, and [`worker`] for a simulated one.
+//! [`SubmitSandbox`] puts them together for a schedd, [`ExecuteSandbox`] for a startd, and [`simulated_worker`] for a simulated one.
 
 pub mod command;
 mod delegation;
@@ -34,13 +34,13 @@ mod receiver;
 mod remaps;
 mod report;
 mod sender;
+pub mod simulated_worker;
 mod spool;
 mod stats;
 mod submit_sandbox;
 #[cfg(test)]
 mod tests;
 mod transfer_queue;
-pub mod worker;
 mod writer;
 
 pub use directory_access::DirectoryAccess;

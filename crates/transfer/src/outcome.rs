@@ -43,7 +43,7 @@ pub struct TransferTotals {
 #[error("{reason}")]
 pub struct TransferFailure {
     /// `HoldReasonCode`: 13 for inputs and 12 for outputs, or 32 and 33 if they are too large.
-    pub code: i64,
+    pub code: HoldCode,
     /// `HoldReasonSubCode`: an errno, a plugin's status, or 0.
     pub subcode: i64,
     /// `HoldReason`. It is one line.
@@ -51,7 +51,7 @@ pub struct TransferFailure {
     /// The job is not to blame, so it should not be held.
     pub try_again: bool,
     /// What had moved before the failure.
-    pub moved: TransferTotals,
+    pub totals: TransferTotals,
 }
 
 /// What went wrong at one end. [`Self::into_failure`] adds which files were moving, and between which hosts.
@@ -121,11 +121,11 @@ impl TransferError {
         };
         let reason = one_line(&format!("Transfer {files} files failure at {place}. Details: {}", self.detail));
         // A peer must not pick the code: some mean that the user or the schedd held the job.
-        let HoldCode(code) = match self.code {
+        let code = match self.code {
             HoldCode::MAX_TRANSFER_INPUT_SIZE_EXCEEDED | HoldCode::MAX_TRANSFER_OUTPUT_SIZE_EXCEEDED => self.code,
             _ => usual_code,
         };
-        TransferFailure { code, subcode: self.subcode, reason, try_again: self.try_again, moved }
+        TransferFailure { code, subcode: self.subcode, reason, try_again: self.try_again, totals: moved }
     }
 }
 

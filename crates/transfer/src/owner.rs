@@ -16,7 +16,7 @@ pub trait OwnerRights: Send + Sync + 'static {
 
 impl OwnerRights for OsUser {
     fn act(&self, work: &mut dyn FnMut()) -> io::Result<()> {
-        OsUser::act(self, work)
+        OsUser::with_rights(self, work)
     }
 }
 

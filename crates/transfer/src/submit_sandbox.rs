@@ -63,7 +63,7 @@ impl SubmitSandbox {
     }
 
     /// Limits the job's files to the folders that the administrator allows.
-    pub fn under(mut self, policy: &DirectoryAccess) -> Self {
+    pub fn with_directory_access(mut self, policy: &DirectoryAccess) -> Self {
         self.job.directory_access = policy.clone();
         self
     }
@@ -123,9 +123,9 @@ impl SubmitSandbox {
         let received =
             self.receive(stream, context, limits, ReceivePurpose::SpooledInputs, SandboxKind::Input, TOOL).await;
         received.map_err(|failure| match failure.code {
-            code if code == HoldCode::MAX_TRANSFER_OUTPUT_SIZE_EXCEEDED.0 => {
+            HoldCode::MAX_TRANSFER_OUTPUT_SIZE_EXCEEDED => {
                 let error = TransferError::too_large(SandboxKind::Input, max_bytes.unwrap_or(0));
-                error.into_failure(SandboxKind::Input, "the access point", failure.moved)
+                error.into_failure(SandboxKind::Input, "the access point", failure.totals)
             }
             _ => failure,
         })

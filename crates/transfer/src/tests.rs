@@ -109,7 +109,7 @@ impl TestJob {
     }
 
     fn sandbox(&self) -> SubmitSandbox {
-        SubmitSandbox::new(&self.job, self.path("spool"), self.rights.clone()).under(&self.policy)
+        SubmitSandbox::new(&self.job, self.path("spool"), self.rights.clone()).with_directory_access(&self.policy)
     }
 
     /// Sends the inputs into a new folder `scratch`, as a run of the job begins.
@@ -156,7 +156,7 @@ impl TestJob {
     async fn refusal(&self, pieces: Vec<TransferPiece>) -> String {
         let (here, there) = self.outputs(true, pieces).await;
         let failure = here.unwrap_err();
-        assert_eq!((failure.code, failure.try_again), (12, false), "{failure}");
+        assert_eq!((failure.code.0, failure.try_again), (12, false), "{failure}");
         assert!(there.is_err_and(|fault| fault.is_at_peer && !fault.try_again));
         failure.reason
     }

@@ -61,7 +61,7 @@ impl PluginReport {
 
 /// Each transfer needs a report of success of its own. A plugin may change a URL or leave it out, so a report is also
 /// matched by the file's name, and one that names no transfer stands for any.
-pub fn judge(transfers: &[PluginRequest], reports: &[PluginReport]) -> PluginVerdict {
+pub fn judge_reports(transfers: &[PluginRequest], reports: &[PluginReport]) -> PluginVerdict {
     if reports.is_empty() {
         return PluginVerdict::NoReports;
     }
@@ -126,7 +126,7 @@ impl PluginAd {
 
     pub(crate) fn read<T>(&self, name: &str, convert: impl FnOnce(Value) -> Option<T>) -> Option<T> {
         let (_, expr) = self.0.iter().rfind(|(written, _)| written.eq_ignore_ascii_case(name))?;
-        convert(expr.eval(&EvalContext::modest(0)))
+        convert(expr.eval(&EvalContext::for_policy(0)))
     }
 
     fn string(&self, name: &str) -> Option<String> {
@@ -205,7 +205,7 @@ mod tests {
             ("this is no ad".into(), PluginVerdict::NoReports),
             ("[".repeat(100_000), PluginVerdict::NoReports),
         ] {
-            assert_eq!(judge(&transfers, &PluginReport::read_all(&text)), expected, "{text:.200}");
+            assert_eq!(judge_reports(&transfers, &PluginReport::read_all(&text)), expected, "{text:.200}");
         }
     }
 
@@ -222,9 +222,9 @@ mod tests {
                 PluginReport { url, file, succeeded: true, ..PluginReport::default() }.to_string()
             };
             let reported = String::from_iter(transfers.clone().map(report));
-            assert_eq!(judge(&transfers, &PluginReport::read_all(&reported)), PluginVerdict::AllMoved);
+            assert_eq!(judge_reports(&transfers, &PluginReport::read_all(&reported)), PluginVerdict::AllMoved);
             let cut = &reported[..reported.floor_char_boundary(text().len() * 37 % (reported.len() - 2))];
-            assert_ne!(judge(&transfers, &PluginReport::read_all(cut)), PluginVerdict::AllMoved, "{cut}");
+            assert_ne!(judge_reports(&transfers, &PluginReport::read_all(cut)), PluginVerdict::AllMoved, "{cut}");
         }
     }
 }

@@ -6,5 +6,5 @@ mod ads;
 pub mod http;
 mod redact;
 
-pub use ads::{PluginReport, PluginRequest, PluginVerdict, judge};
+pub use ads::{PluginReport, PluginRequest, PluginVerdict, judge_reports};
 pub use redact::{redact, without_secrets};

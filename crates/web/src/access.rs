@@ -77,7 +77,9 @@ impl RequestCredentials {
             let advice = "send an IDTOKEN with READ as `Authorization: Bearer TOKEN`";
             return Err(ErrorReply(StatusCode::UNAUTHORIZED, advice.into()));
         };
-        let Err(why) = manager.daemon().security().let_bearer_read(token, self.from).await else { return Ok(manager) };
+        let Err(why) = manager.daemon().security().authorize_bearer_read(token, self.from).await else {
+            return Ok(manager);
+        };
         warn!(peer = %self.from, log = "COLLECTOR", "HTTP request refused: {why}");
         let status = if why.is_about_rights() { StatusCode::FORBIDDEN } else { StatusCode::UNAUTHORIZED };
         Err(ErrorReply(status, "that token may not read this pool; the manager's log says why".into()))

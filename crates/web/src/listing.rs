@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use eyrie_classad::{Ad, AttributePicker, EvalContext, Expr, Name};
 use eyrie_host::{Instant, now};
-use eyrie_store::{AdGroups, AdKind, AdRecord, AdSnapshot, AdStore, GroupSums, STATES, StringPrefilter};
+use eyrie_store::{AdGroups, AdKind, AdRecord, AdSnapshot, AdStore, GroupSums, SLOT_STATES, StringPrefilter};
 use eyrie_why::SiteNaming;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
@@ -145,7 +145,7 @@ pub(crate) fn groups(store: &AdStore, params: GroupsParams) -> Result<Response, 
 /// The sums of slots, as the API and `eyrie status --json` both give them.
 pub fn groups_as_json(groups: &AdGroups) -> Json {
     let row = |(key, sums): (&[String], &GroupSums)| {
-        let states = Json::from_iter(STATES.into_iter().zip(sums.slots));
+        let states = Json::from_iter(SLOT_STATES.into_iter().zip(sums.slots));
         json!({"key": key, "slots": sums.count(), "states": states, "cpus": sums.cpus, "memory": sums.memory})
     };
     let by = Vec::from_iter(groups.expressions().iter().map(Expr::to_string));
@@ -165,7 +165,7 @@ fn scan<'a>(
     let start = Instant::now();
     let now = now();
     let prefilter = constraint.as_ref().map(StringPrefilter::new).unwrap_or_default();
-    for record in ads.sift(0, &prefilter).filter_map(|(_, record)| record) {
+    for record in ads.prefiltered_from(0, &prefilter).filter_map(|(_, record)| record) {
         if constraint.as_ref().is_none_or(|constraint| constraint.eval(&EvalContext::new(now).my(&record.ad)).is_true())
         {
             take(record);

@@ -3,7 +3,7 @@
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use eyrie_store::{AdRecord, AdSnapshot, GroupSums, STATES};
+use eyrie_store::{AdRecord, AdSnapshot, GroupSums, SLOT_STATES};
 use eyrie_why::SiteNaming;
 use foldhash::{HashMap, HashSet};
 
@@ -27,8 +27,8 @@ pub(crate) struct SlotCountsBySite {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct SiteSlotCount {
-    /// In the order of [`STATES`].
-    pub(crate) slots: [u64; STATES.len()],
+    /// In the order of [`SLOT_STATES`].
+    pub(crate) slots: [u64; SLOT_STATES.len()],
     /// In thousandths, so that what is added can be taken away exactly.
     pub(crate) millicores: u64,
 }
@@ -121,7 +121,7 @@ pub(crate) mod tests {
                 continue;
             }
             let mut ad = Ad::builder();
-            ad.set("State", STATES[random.usize(..3)])
+            ad.set("State", SLOT_STATES[random.usize(..3)])
                 .set("Cpus", random.f64() * 8.0)
                 .set("Absent", random.u8(..9) == 0);
             let ad = ad.set("GLIDEIN_Site", format!("site{}", random.u8(..30))).build();

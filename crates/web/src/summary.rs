@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use eyrie_classad::Ad;
-use eyrie_daemon::{CpuActivity, logbook};
+use eyrie_daemon::{CpuActivity, incident_log};
 use eyrie_host::now;
-use eyrie_incidents::Cause;
-use eyrie_store::{AdKind, AdStore, STATES};
+use eyrie_incidents::IncidentCause;
+use eyrie_store::{AdKind, AdStore, SLOT_STATES};
 use serde::Serialize;
 
 use crate::settings::WebSettings;
@@ -50,7 +50,7 @@ pub(crate) struct PoolSummary {
     pub(crate) connections: i64,
     pub(crate) ccb_targets: i64,
     pub(crate) updates: i64,
-    pub(crate) incidents: BTreeMap<Cause, u64>,
+    pub(crate) incidents: BTreeMap<IncidentCause, u64>,
 }
 
 #[derive(Serialize)]
@@ -99,7 +99,7 @@ impl PoolSummary {
         let own = manager.collector_ad();
         let sites = sites(slot_counts);
         let figure = |name| own.int(name).unwrap_or(0);
-        let incidents = logbook().totals();
+        let incidents = incident_log().totals();
         let activities = CpuActivity::ALL.iter().map(|activity| format!("{activity:?}")).chain(["Other".into()]);
         let cpu = |name: String| (name.to_lowercase(), own.real(&format!("EyrieCpu{name}")).unwrap_or(0.0));
         let elsewhere = || Some(store.snapshot(&AdKind::Negotiator).iter().next()?.ad.clone());
@@ -115,7 +115,7 @@ impl PoolSummary {
             workers: slot_counts.workers(),
             slots: sites.iter().map(|site| site.slots).sum(),
             cpus: slot_counts.sites.values().map(|count| count.millicores).sum::<u64>() as f64 / 1000.0,
-            states: STATES.map(|state| (state, sites.iter().map(|site| site.states[state]).sum())).into(),
+            states: SLOT_STATES.map(|state| (state, sites.iter().map(|site| site.states[state]).sum())).into(),
             sites,
             joins: slot_counts.joins,
             departures: slot_counts.departures,
@@ -153,7 +153,7 @@ fn sites(slot_counts: &SlotCountsBySite) -> Vec<SiteSummary> {
         site: name.into(),
         slots: count.slots.iter().sum(),
         cpus: count.millicores as f64 / 1000.0,
-        states: STATES.into_iter().zip(count.slots).collect(),
+        states: SLOT_STATES.into_iter().zip(count.slots).collect(),
     };
     all.into_iter().map(site).collect()
 }

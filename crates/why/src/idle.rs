@@ -14,7 +14,7 @@ pub(crate) use job_finder::{JobFinder, RequiredSides};
 
 use crate::evaluator::{InTime, TimedEvaluator, evenly_spread};
 use crate::site::USUAL_SITE;
-use crate::{IdleReport, MatchObstacle, PoolView, Reason, SiteIdleReport, SlotAvailability, SlotView};
+use crate::{IdleReport, MatchObstacle, PoolView, SiteIdleReport, SlotAvailability, SlotView, WaitReason};
 use eyrie_incidents::excerpt;
 
 const MAX_SITES: usize = 2000;
@@ -23,13 +23,13 @@ const MAX_REQUESTS: usize = 50_000;
 const MAX_CORES: f64 = 1e9;
 /// More of a resource than any job asks for.
 const PLENTY: i64 = 1 << 50;
-const SHORTAGES: [(&str, Reason); 3] =
-    [("Memory", Reason::ShortOfMemory), ("Disk", Reason::ShortOfDisk), ("Cpus", Reason::ShortOfCpus)];
+const SHORTAGES: [(&str, WaitReason); 3] =
+    [("Memory", WaitReason::ShortOfMemory), ("Disk", WaitReason::ShortOfDisk), ("Cpus", WaitReason::ShortOfCpus)];
 
 /// A request that waits, as slots see it, and the reason why a slot that matches it is still idle.
 struct WaitingRequest {
     job: Ad,
-    cause: Reason,
+    cause: WaitReason,
 }
 
 struct IdleSlot<'a> {
@@ -37,7 +37,7 @@ struct IdleSlot<'a> {
     cores: f64,
     site: String,
     /// `None` until the slot has been compared with the requests, if its own state does not explain it.
-    cause: Option<Reason>,
+    cause: Option<WaitReason>,
 }
 
 /// Explains every idle core. `by` gives a slot's site, in place of the usual attributes.
@@ -93,13 +93,13 @@ fn count_slot<'a>(
     let is_claimed = slot.availability == SlotAvailability::Claimed;
     if !is_claimed || slot.ad.string("Activity").as_deref() == Some("Idle") {
         let cause = match slot.availability {
-            SlotAvailability::Claimed => Some(Reason::ClaimedIdle),
-            SlotAvailability::Offline => Some(Reason::Offline),
-            SlotAvailability::Matched => Some(Reason::Matched),
-            SlotAvailability::Leaving => Some(Reason::Retiring),
-            SlotAvailability::Free if slot.is_retiring(pool.now) => Some(Reason::Retiring),
+            SlotAvailability::Claimed => Some(WaitReason::ClaimedIdle),
+            SlotAvailability::Offline => Some(WaitReason::Offline),
+            SlotAvailability::Matched => Some(WaitReason::Matched),
+            SlotAvailability::Leaving => Some(WaitReason::Retiring),
+            SlotAvailability::Free if slot.is_retiring(pool.now) => Some(WaitReason::Retiring),
             SlotAvailability::Free => {
-                (!evaluator.admits(pool.slot_constraint, &slot.ad)?).then_some(Reason::SlotConstraint)
+                (!evaluator.admits(pool.slot_constraint, &slot.ad)?).then_some(WaitReason::SlotConstraint)
             }
         };
         let context = evaluator.alone(&slot.ad)?;
@@ -120,11 +120,11 @@ fn compare(pool: &PoolView, evaluator: &TimedEvaluator, idle: &mut [IdleSlot], r
     if waiting.is_empty() {
         let unheard = pool.submitters.iter().map(|submitter| match submitter.contact.reason() {
             Some(reason) => reason,
-            None if !submitter.requests.is_empty() => Reason::NoIdleJobs,
-            None if pool.job_constraint.is_some() => Reason::JobConstraint,
-            None => Reason::NotOffered,
+            None if !submitter.requests.is_empty() => WaitReason::NoIdleJobs,
+            None if pool.job_constraint.is_some() => WaitReason::JobConstraint,
+            None => WaitReason::NotOffered,
         });
-        let cause = unheard.min().unwrap_or(Reason::NoIdleJobs);
+        let cause = unheard.min().unwrap_or(WaitReason::NoIdleJobs);
         for idle in open {
             idle.cause = Some(cause);
         }
@@ -157,26 +157,27 @@ fn waiting(pool: &PoolView, evaluator: &TimedEvaluator, report: &mut IdleReport)
     for &(index, submitter, request) in evenly_spread(&all).take(MAX_REQUESTS) {
         evaluator.tick()?;
         let of_obstacle = |obstacle: &MatchObstacle| match obstacle {
-            MatchObstacle::IpVersion => Some(Reason::IpVersion),
-            MatchObstacle::Share => Some(Reason::Priority),
-            MatchObstacle::Quota => Some(Reason::Quota),
-            MatchObstacle::Ceiling => Some(Reason::Ceiling),
-            MatchObstacle::Limit(_) => Some(Reason::ConcurrencyLimit),
+            MatchObstacle::IpVersion => Some(WaitReason::IpVersion),
+            MatchObstacle::Share => Some(WaitReason::Priority),
+            MatchObstacle::Quota => Some(WaitReason::Quota),
+            MatchObstacle::Ceiling => Some(WaitReason::Ceiling),
+            MatchObstacle::Limit(_) => Some(WaitReason::ConcurrencyLimit),
             MatchObstacle::Preemption => None,
         };
         // What is left of a share is shared again, so that bound alone leaves no slot idle.
         let bound = submitter.bound.iter().filter(|bound| **bound != MatchObstacle::Share);
         let cause = submitter.contact.reason().or_else(|| request.obstacle.iter().chain(bound).find_map(of_obstacle));
-        let cause = cause.unwrap_or(if submitter.out_of_time { Reason::OutOfTime } else { Reason::NotYetConsidered });
+        let cause =
+            cause.unwrap_or(if submitter.out_of_time { WaitReason::OutOfTime } else { WaitReason::NotYetConsidered });
         waiting.push(WaitingRequest { job: pool.views.job(&request.ad, index), cause });
     }
-    waiting.sort_by_key(|waiting| (waiting.cause != Reason::NotYetConsidered, std::cmp::Reverse(waiting.cause)));
+    waiting.sort_by_key(|waiting| (waiting.cause != WaitReason::NotYetConsidered, std::cmp::Reverse(waiting.cause)));
     Ok(waiting)
 }
 
 /// Why a slot matches no request. It is short of a resource if, with plenty of that, it would match one.
-fn misfit(finder: &mut JobFinder, slot: &Ad) -> InTime<Reason> {
-    let with_plenty = |shortages: &[(&str, Reason)]| {
+fn misfit(finder: &mut JobFinder, slot: &Ad) -> InTime<WaitReason> {
+    let with_plenty = |shortages: &[(&str, WaitReason)]| {
         let mut richer = slot.edit();
         shortages.iter().fold(&mut richer, |richer, (resource, _)| richer.set(resource, PLENTY)).build()
     };
@@ -184,7 +185,7 @@ fn misfit(finder: &mut JobFinder, slot: &Ad) -> InTime<Reason> {
     if finder.first(&richest, RequiredSides::Both)?.is_none() {
         let is_wanted =
             finder.first(&richest, RequiredSides::Job)?.is_some() || finder.first(slot, RequiredSides::Job)?.is_some();
-        return Ok(if is_wanted { Reason::SlotRequirements } else { Reason::JobRequirements });
+        return Ok(if is_wanted { WaitReason::SlotRequirements } else { WaitReason::JobRequirements });
     }
     for shortage in SHORTAGES {
         if finder.first(&with_plenty(&[shortage]), RequiredSides::Both)?.is_some() {
@@ -193,7 +194,7 @@ fn misfit(finder: &mut JobFinder, slot: &Ad) -> InTime<Reason> {
     }
     // Every job needs more of two or three.
     let has_the_memory = finder.first(&with_plenty(&SHORTAGES[1..]), RequiredSides::Both)?.is_some();
-    Ok(if has_the_memory { Reason::ShortOfDisk } else { Reason::ShortOfMemory })
+    Ok(if has_the_memory { WaitReason::ShortOfDisk } else { WaitReason::ShortOfMemory })
 }
 
 impl IdleReport {
@@ -204,9 +205,9 @@ impl IdleReport {
     }
 
     fn sum(&mut self, idle: Vec<IdleSlot>) {
-        let mut sites = BTreeMap::<String, BTreeMap<Reason, f64>>::new();
+        let mut sites = BTreeMap::<String, BTreeMap<WaitReason, f64>>::new();
         for IdleSlot { cores, site, cause, .. } in idle {
-            let cause = cause.unwrap_or(Reason::NotExamined);
+            let cause = cause.unwrap_or(WaitReason::NotExamined);
             *sites.entry(site).or_default().entry(cause).or_default() += cores;
             *self.causes.entry(cause).or_default() += cores;
             self.idle_cores += cores;

@@ -15,7 +15,7 @@ pub use status::explain_status;
 
 use crate::evaluator::TimedEvaluator;
 use crate::report::counted;
-use crate::{JobOrCluster, JobReport, PoolView, Reason, RequestView, ScheddContact, SubmitterView};
+use crate::{JobOrCluster, JobReport, PoolView, RequestView, ScheddContact, SubmitterView, WaitReason};
 use eyrie_incidents::excerpt;
 
 /// A job, and what the negotiator knows of it.
@@ -57,14 +57,14 @@ fn from_requests(pool: &PoolView, id: JobOrCluster, submitters: &[(usize, &Submi
     }
     match submitters.iter().find(|(_, submitter)| matches!(submitter.contact, ScheddContact::Failed(_))) {
         Some((_, submitter)) => {
-            let mut report = JobReport::new(id, Reason::ScheddUnreachable, verdict::of_contact(submitter));
+            let mut report = JobReport::new(id, WaitReason::ScheddUnreachable, verdict::of_contact(submitter));
             report.schedd = Some(excerpt(&submitter.schedd, 300));
             report
         }
         None => {
             let explanation = "The schedd could not be asked, and none of the requests that it last sent is from that \
                                cluster. Ask again on the schedd's host.";
-            JobReport::new(id, Reason::UnknownJob, explanation.into())
+            JobReport::new(id, WaitReason::UnknownJob, explanation.into())
         }
     }
 }

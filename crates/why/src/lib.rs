@@ -24,7 +24,7 @@ pub use pool_view::{
     MatchObstacle, MatchViews, PoolView, RequestView, ScheddContact, SlotAvailability, SlotView, SubmitterView,
 };
 pub use report::{
-    ClauseCount, IdleReport, JobReport, Reason, RequestMultiplier, SiteIdleReport, SlotCounts, SuggestedChange,
-    Suggestion, WhyAnswer, WhyQuestion,
+    ClauseCount, IdleReport, JobReport, RequestMultiplier, SiteIdleReport, SlotCounts, SuggestedChange, Suggestion,
+    WaitReason, WhyAnswer, WhyQuestion,
 };
 pub use site::SiteNaming;

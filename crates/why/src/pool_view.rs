@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use eyrie_classad::{Ad, Expr, Name};
 
-use crate::Reason;
+use crate::WaitReason;
 
 /// Everything that one analysis reads.
 pub struct PoolView<'a> {
@@ -106,13 +106,13 @@ pub enum MatchObstacle {
 
 impl ScheddContact {
     /// Why the submitter took no part in matching.
-    pub(crate) fn reason(&self) -> Option<Reason> {
+    pub(crate) fn reason(&self) -> Option<WaitReason> {
         match self {
             Self::Answered => None,
-            Self::Awaited => Some(Reason::NotYetConsidered),
-            Self::Failed(_) => Some(Reason::ScheddUnreachable),
-            Self::Excluded => Some(Reason::SubmitterConstraint),
-            Self::Skipped => Some(Reason::Skipped),
+            Self::Awaited => Some(WaitReason::NotYetConsidered),
+            Self::Failed(_) => Some(WaitReason::ScheddUnreachable),
+            Self::Excluded => Some(WaitReason::SubmitterConstraint),
+            Self::Skipped => Some(WaitReason::Skipped),
         }
     }
 }

@@ -30,11 +30,11 @@ macro_rules! reasons {
         /// Why a job waits, or why a core is idle. Of two reasons for a job, the later has got further on the way to a
         /// slot.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
-        pub enum Reason {
+        pub enum WaitReason {
             $(#[serde(rename = $name)] $variant,)*
         }
 
-        impl Display for Reason {
+        impl Display for WaitReason {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.pad(match self {
                     $(Self::$variant => $name,)*
@@ -86,7 +86,7 @@ reasons! {
 #[derive(Debug, Deserialize, Serialize)]
 pub struct JobReport {
     pub job: String,
-    pub reason: Reason,
+    pub reason: WaitReason,
     pub explanation: String,
     pub schedd: Option<String>,
     pub submitter: Option<String>,
@@ -167,7 +167,7 @@ pub struct IdleReport {
     pub by: String,
     pub total_cores: f64,
     pub idle_cores: f64,
-    pub causes: BTreeMap<Reason, f64>,
+    pub causes: BTreeMap<WaitReason, f64>,
     /// The site with the most idle cores comes first.
     pub sites: Vec<SiteIdleReport>,
     pub idle_jobs: usize,
@@ -184,7 +184,7 @@ pub struct IdleReport {
 pub struct SiteIdleReport {
     pub site: String,
     pub idle_cores: f64,
-    pub causes: BTreeMap<Reason, f64>,
+    pub causes: BTreeMap<WaitReason, f64>,
 }
 
 /// Significant attributes that split what could be a few autoclusters into many.
@@ -209,7 +209,7 @@ pub struct RequestMultiplier {
 
 impl JobReport {
     /// A report that says nothing about slots.
-    pub fn new(job: JobOrCluster, reason: Reason, explanation: String) -> Self {
+    pub fn new(job: JobOrCluster, reason: WaitReason, explanation: String) -> Self {
         Self {
             job: job.to_string(),
             reason,

@@ -19,7 +19,7 @@ impl SiteNaming {
 
     /// The slot's site, or `(none)`.
     pub fn of(&self, slot: &Ad) -> String {
-        name(self.0.as_ref().map_or(Value::Undefined, |by| by.eval(&EvalContext::brief().my(slot))))
+        name(self.0.as_ref().map_or(Value::Undefined, |by| by.eval(&EvalContext::for_field().my(slot))))
     }
 }
 

@@ -24,7 +24,7 @@ const JOB: &str = r#"ClusterId = 1; ProcId = 0; JobStatus = 1; User = "ann@x"; R
 type SubmitterEdit = fn(&mut SubmitterView);
 
 #[derive(Default)]
-struct TestPool {
+struct PoolUnderTest {
     slots: Vec<(Ad, SlotAvailability)>,
     submitters: Vec<SubmitterView>,
     slot_constraint: Option<Expr>,
@@ -65,7 +65,7 @@ fn submitter(user: &str, jobs: impl IntoIterator<Item = Ad>) -> SubmitterView {
     }
 }
 
-impl TestPool {
+impl PoolUnderTest {
     fn of(slots: &[&str]) -> Self {
         slots.iter().fold(Self::default(), |pool, slot| pool.with(SlotAvailability::Free, slot))
     }
@@ -115,7 +115,7 @@ impl TestPool {
     }
 }
 
-impl MatchViews for TestPool {
+impl MatchViews for PoolUnderTest {
     fn slot(&self, slot: &Ad) -> Ad {
         match slot.attribute("NegotiatorRequirements") {
             Some(substitute) => slot.edit().copy("Requirements", substitute).build(),

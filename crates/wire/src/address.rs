@@ -85,12 +85,12 @@ impl Address {
     }
 
     /// Whether the daemon is reached through CCB.
-    pub fn is_hidden(&self) -> bool {
+    pub fn is_behind_ccb(&self) -> bool {
         self.param("CCBID").is_some_and(|contacts| !contacts.is_empty())
     }
 
     /// The brokers that lead to the daemon.
-    pub fn contacts(&self) -> Vec<CcbContact> {
+    pub fn ccb_contacts(&self) -> Vec<CcbContact> {
         self.param("CCBID").unwrap_or_default().split(' ').filter_map(CcbContact::parse).collect()
     }
 

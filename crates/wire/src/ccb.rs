@@ -6,7 +6,7 @@ pub use crate::address::CcbContact;
 use crate::{Command, Message, OutgoingMessage, WireError};
 
 /// The longest message of the protocol. It has room for the longest address.
-pub const MAX_NOTE: usize = 40 << 10;
+pub const MAX_CCB_MESSAGE: usize = 40 << 10;
 
 /// One message of CCB. Each step of the protocol uses a few of the fields; the rest stay empty, and are not sent.
 #[derive(Clone, Default)]
@@ -41,8 +41,8 @@ impl CcbMessage {
 
     /// Only constants count, so that a peer cannot have anything evaluated.
     pub fn read(message: &mut Message) -> Result<Self, WireError> {
-        if message.remaining() > MAX_NOTE {
-            return Err(WireError::TooLong(MAX_NOTE));
+        if message.remaining() > MAX_CCB_MESSAGE {
+            return Err(WireError::TooLong(MAX_CCB_MESSAGE));
         }
         let mut fields = Self::default();
         for line in message.ad_lines()? {
@@ -99,7 +99,7 @@ impl CcbMessage {
 }
 
 /// A number that nobody can guess, for a cookie or part of a connect id.
-pub fn unguessable() -> Result<u64, WireError> {
+pub fn random_cookie() -> Result<u64, WireError> {
     let mut bytes = [0; 8];
     eyrie_host::fill_secret(&mut bytes, openssl::rand::rand_bytes)?;
     Ok(u64::from_ne_bytes(bytes))
@@ -144,6 +144,6 @@ mod tests {
     fn contacts_survive_inside_an_address_and_tunnels_are_left_out() {
         let contact = CcbContact::parse("10.0.0.1:9618?addrs=10.0.0.1-9618&noUDP&sock=collector2#17").unwrap();
         let hidden = Address::new("192.168.0.2", 4000).with("CCBID", format!("{contact} 10.0.0.2:9618#1#2 junk"));
-        assert_eq!(Address::parse(&hidden.to_string()).unwrap().contacts(), [contact]);
+        assert_eq!(Address::parse(&hidden.to_string()).unwrap().ccb_contacts(), [contact]);
     }
 }

@@ -33,7 +33,7 @@ pub struct Datagram {
 /// Puts fragments together, in whatever order they come.
 #[derive(Default)]
 pub struct Reassembler {
-    unfinished: eyrie_host::hash::SipHashMap<MessageId, UnfinishedMessage>,
+    unfinished: eyrie_host::hash::SipHashMap<MessageId, UnfinishedDatagram>,
     by_age: VecDeque<(Instant, MessageId)>,
     held_bytes: usize,
 }
@@ -41,7 +41,7 @@ pub struct Reassembler {
 type MessageId = (SocketAddr, [u8; 12]);
 
 #[derive(Default)]
-struct UnfinishedMessage {
+struct UnfinishedDatagram {
     fragments: BTreeMap<u16, Datagram>,
     last: Option<u16>,
     cost: usize,
@@ -62,7 +62,7 @@ impl Reassembler {
         let message = self.unfinished.entry(id).or_insert_with(|| {
             self.by_age.push_back((now, id));
             self.held_bytes += FRAGMENT_OVERHEAD;
-            UnfinishedMessage::default()
+            UnfinishedDatagram::default()
         });
         if message.cost + rest.len() > MAX_MESSAGE {
             return Err(WireError::TooLong(MAX_MESSAGE));
@@ -92,7 +92,7 @@ impl Reassembler {
         }
     }
 
-    fn forget(&mut self, id: &MessageId) -> Option<UnfinishedMessage> {
+    fn forget(&mut self, id: &MessageId) -> Option<UnfinishedDatagram> {
         self.unfinished.remove(id).inspect(|message| self.held_bytes -= message.cost)
     }
 }

@@ -86,7 +86,7 @@ impl Stream {
     }
 
     /// Forgets what has passed, which was meant for a shared port or a broker rather than for the peer.
-    pub fn start_afresh(&mut self) {
+    pub fn reset_protection(&mut self) {
         self.codec = PacketCodec::new();
         self.protection = None;
     }

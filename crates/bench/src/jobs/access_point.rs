@@ -70,9 +70,9 @@ ENABLE_HISTORY_ROTATION = false
         let port = CommandPort::open(&network, CommandPort::bind(&network, 0, false)?, None)?;
         let settings = eyrie_daemon::DaemonSettings::read(&config, |_| false)?;
         let control = tokio::sync::mpsc::channel(1).0;
-        let daemon = Daemon::start("SCHEDD", settings, port.entrance(), None, control);
+        let daemon = Daemon::start("SCHEDD", settings, port.router(), None, control);
         Schedd::start(daemon.clone(), eyrie_schedd::ScheddSettings::read(&config)?)?;
-        daemon.attach_to(port.entrance(), "");
+        daemon.attach_to(port.router(), "");
         Ok(Self { daemon, _port: port, _threads: threads, _spool: spool })
     }
 
@@ -81,7 +81,7 @@ ENABLE_HISTORY_ROTATION = false
     }
 
     pub(crate) fn reach_in_memory(&self, workers: Arc<SimulatedWorkers>) {
-        self.daemon.client().simulate_network(move |address| workers.connect_in_memory(address));
+        self.daemon.client().set_benchmark_connector(move |address| workers.connect_in_memory(address));
     }
 
     pub(crate) fn cpu() -> Duration {

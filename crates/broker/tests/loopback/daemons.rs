@@ -15,8 +15,8 @@ async fn hidden(spool: &Path, brokers: &[&BrokerHost], network: &str) -> BrokerH
     let addresses: Vec<_> = brokers.iter().map(|broker| broker.daemon.address().to_string()).collect();
     let host =
         BrokerHost::start(spool, &format!("CCB_ADDRESS = {}\nPRIVATE_NETWORK_NAME = {network}", addresses.join(" ")));
-    host.daemon.stay_reachable();
-    until(|| host.daemon.address().contacts().len() == brokers.len()).await;
+    host.daemon.register_with_brokers();
+    until(|| host.daemon.address().ccb_contacts().len() == brokers.len()).await;
     host
 }
 
@@ -81,7 +81,7 @@ async fn a_daemon_advertises_each_new_address_and_never_uses_its_own_broker() {
     host.daemon.set_local_collector(Some(Arc::new(move |_, ad, _| {
         *latest.lock() = ad.string("MasterIpAddr").unwrap().into();
     })));
-    host.daemon.stay_reachable();
+    host.daemon.register_with_brokers();
     host.daemon.advertise(Command::UPDATE_MASTER_AD, host.daemon.describe().set("MasterIpAddr", &*direct).build());
 
     host.reconfigure(spool.path(), &format!("CCB_ADDRESS = {direct} {}", broker.daemon.address()));

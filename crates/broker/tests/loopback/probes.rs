@@ -23,20 +23,20 @@ async fn only_a_target_that_hung_up_in_good_order_is_known_to_have_gone() {
     let grant = closed.grant.clone();
     let addresses = [&closed, &reset].map(|target| hidden(&target.grant.ccbid));
     let probe = async |at: usize| host.daemon.probe(&addresses[at], HERE, &[]).await;
-    assert_eq!([probe(0).await, probe(1).await], [ProbeResult::Nothing; 2]);
+    assert_eq!([probe(0).await, probe(1).await], [ProbeResult::Inconclusive; 2]);
 
     // The broker drops this one itself, as it does when a link breaks.
     send(&mut reset.link, &CcbMessage::default()).await;
     drop(closed);
     until(|| host.statistic("CCBEndpointsConnected") == 0).await;
-    assert_eq!([probe(0).await, probe(1).await], [ProbeResult::Gone, ProbeResult::Unlisted]);
+    assert_eq!([probe(0).await, probe(1).await], [ProbeResult::Gone, ProbeResult::NotRegistered]);
     assert_eq!(host.statistic("CCBRequests"), 0);
 
     let mut back = host.register_from(Ipv4Addr::LOCALHOST, &grant).await;
-    assert_eq!(probe(0).await, ProbeResult::Nothing);
+    assert_eq!(probe(0).await, ProbeResult::Inconclusive);
     send(&mut back.link, &CcbMessage::default()).await;
     until(|| host.statistic("CCBEndpointsConnected") == 0).await;
-    assert_eq!(probe(0).await, ProbeResult::Unlisted);
+    assert_eq!(probe(0).await, ProbeResult::NotRegistered);
 }
 
 #[tokio::test]
@@ -47,14 +47,14 @@ async fn a_probe_dials_only_the_senders_own_host_and_trusted_brokers() {
     listener.set_nonblocking(true).unwrap();
     let direct = Address::of(listener.local_addr().unwrap(), &[]);
     let brokered = hidden(&CcbContact { broker: direct.clone(), id: 1 }.to_string());
-    assert_eq!(host.daemon.probe(&direct, [127, 0, 0, 2].into(), &[]).await, ProbeResult::Nothing);
-    assert_eq!(host.daemon.probe(&brokered, HERE, &[]).await, ProbeResult::Nothing);
+    assert_eq!(host.daemon.probe(&direct, [127, 0, 0, 2].into(), &[]).await, ProbeResult::Inconclusive);
+    assert_eq!(host.daemon.probe(&brokered, HERE, &[]).await, ProbeResult::Inconclusive);
     assert!(listener.accept().is_err());
-    assert_eq!(host.daemon.probe(&direct, HERE, &[]).await, ProbeResult::Nothing);
+    assert_eq!(host.daemon.probe(&direct, HERE, &[]).await, ProbeResult::Inconclusive);
     assert!(listener.accept().is_ok());
 
     // Nobody has registered there, so it is asked as one in another process would be.
     let far = BrokerHost::start(spool.path(), "");
     let brokered = hidden(&CcbContact { broker: far.daemon.address(), id: 1 }.to_string());
-    assert_eq!(host.daemon.probe(&brokered, HERE, &far.daemon.address().sockets()).await, ProbeResult::Unlisted);
+    assert_eq!(host.daemon.probe(&brokered, HERE, &far.daemon.address().sockets()).await, ProbeResult::NotRegistered);
 }

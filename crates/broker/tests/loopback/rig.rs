@@ -49,9 +49,9 @@ impl BrokerHost {
         let port = CommandPort::open(&network, CommandPort::bind(&network, 0, false).unwrap(), None).unwrap();
         let settings = daemon_settings(&config);
         let control = tokio::sync::mpsc::channel(1).0;
-        let daemon = Daemon::start("COLLECTOR", settings, port.entrance(), Some("collector"), control);
+        let daemon = Daemon::start("COLLECTOR", settings, port.router(), Some("collector"), control);
         for sock in ["", "collector"] {
-            daemon.attach_to(port.entrance(), sock);
+            daemon.attach_to(port.router(), sock);
         }
         let broker = Broker::start(daemon.clone(), eyrie_broker::BrokerSettings::read(&config).unwrap());
         Self { daemon, broker, _port: port }

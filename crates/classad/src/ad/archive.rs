@@ -229,11 +229,11 @@ impl<'a> ArchiveReader<'a> {
     }
 
     pub fn flag(&mut self) -> io::Result<bool> {
-        Ok(self.at_most(1)? == 1)
+        Ok(self.number_up_to(1)? == 1)
     }
 
     /// Reads a number, and refuses one that is greater than `most`.
-    pub fn at_most(&mut self, most: usize) -> io::Result<usize> {
+    pub fn number_up_to(&mut self, most: usize) -> io::Result<usize> {
         let number = usize::try_from(self.number()?).ok().filter(|number| *number <= most);
         number.ok_or_else(|| Self::damaged("a number that is out of range"))
     }
@@ -249,14 +249,14 @@ impl<'a> ArchiveReader<'a> {
     }
 
     pub fn ad(&mut self) -> io::Result<Ad> {
-        let base = match self.at_most(self.bases.len())? {
+        let base = match self.number_up_to(self.bases.len())? {
             0 => self.base()?,
             number => self.bases[number - 1].clone(),
         };
         let size = base.name_list.names().len();
         let mut positions = Vec::with_capacity(256);
-        for _ in 0..self.at_most(size)? {
-            positions.push(positions.last().map_or(0, |last| last + 1) + self.at_most(size)?);
+        for _ in 0..self.number_up_to(size)? {
+            positions.push(positions.last().map_or(0, |last| last + 1) + self.number_up_to(size)?);
         }
         let added = self.name_list()?;
         let names = added.names();
@@ -272,7 +272,7 @@ impl<'a> ArchiveReader<'a> {
 
     pub fn secrets(&mut self) -> io::Result<Secrets> {
         let mut lines = Vec::new();
-        for _ in 0..self.at_most(MAX_ATTRIBUTES)? {
+        for _ in 0..self.number_up_to(MAX_ATTRIBUTES)? {
             lines.push((self.text()?.to_owned(), self.text()?.to_owned()));
         }
         Secrets::checked(lines.iter().map(|(name, text)| (&**name, &**text)).collect()).map_err(|_| bad_value())
@@ -292,11 +292,11 @@ impl<'a> ArchiveReader<'a> {
     }
 
     fn name_list(&mut self) -> io::Result<Arc<NameList>> {
-        if let Some(number) = self.at_most(self.name_lists.len())?.checked_sub(1) {
+        if let Some(number) = self.number_up_to(self.name_lists.len())?.checked_sub(1) {
             return Ok(self.name_lists[number].clone());
         }
         let mut names = Vec::new();
-        for _ in 0..self.at_most(MAX_ATTRIBUTES)? {
+        for _ in 0..self.number_up_to(MAX_ATTRIBUTES)? {
             names.push(self.text()?.to_owned());
         }
         let name_list =

@@ -30,7 +30,7 @@ pub(super) fn read_against(relative: &Ad, lines: &[impl AsRef<[u8]>]) -> Result<
         return Ok(None);
     }
     // The relative was last read minutes ago, so the loop below would wait for memory at every other line.
-    relative.warm_whole();
+    relative.prefetch_all_values();
     // For each name of the base, and then each that the relative adds: MISSING, UNCHANGED, or an index into `changed`.
     let mut states = vec![MISSING; names.len() + extras.len()];
     let mut changed = Vec::with_capacity(allowed + 1);

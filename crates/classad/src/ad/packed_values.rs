@@ -137,14 +137,14 @@ impl PackedValues {
     }
 
     /// Prefetches the codes and the short values into the processor's cache.
-    pub(super) fn warm(&self) {
-        warm(&self.packed);
+    pub(super) fn prefetch(&self) {
+        prefetch(&self.packed);
     }
 
-    pub(super) fn warm_interned(&self) {
+    pub(super) fn prefetch_interned(&self) {
         black_box(self.interned.iter().map(|value| value.text().len()).sum::<usize>());
         for value in &self.interned {
-            warm(value.text());
+            prefetch(value.text());
         }
     }
 }
@@ -152,7 +152,7 @@ impl PackedValues {
 /// Reads one byte of each cache line. No read depends on another, so the processor waits for them all at once. It stops
 /// after 16 KiB, because more would not stay in the cache.
 #[inline]
-fn warm(text: &str) {
+fn prefetch(text: &str) {
     black_box(text.as_bytes().chunks(64).take(256).fold(0, |all, line| all ^ line[0]));
 }
 

@@ -53,7 +53,7 @@ impl Secrets {
     }
 
     /// The secrets whose names `keep` accepts.
-    pub fn only(&self, keep: impl Fn(&Name) -> bool) -> Self {
+    pub fn filtered(&self, keep: impl Fn(&Name) -> bool) -> Self {
         Self(self.0.iter().filter(|secret| keep(&secret.0)).cloned().collect())
     }
 

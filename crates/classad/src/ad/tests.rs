@@ -98,7 +98,7 @@ proptest! {
             ad = builder.build();
             assert_holds(&ad, &expected);
             for (other, theirs) in [(&first, &first_expected), (&last, &last_expected)] {
-                let beyond = ad.beyond(other).into_iter().map(|a| (a.name().as_str().to_lowercase(), a.text().to_string()));
+                let beyond = ad.differences_from(other).into_iter().map(|a| (a.name().as_str().to_lowercase(), a.text().to_string()));
                 let differing = expected.clone().into_iter().filter(|(name, text)| theirs.get(name) != Some(text));
                 assert_eq!(beyond.collect::<ModelAd>(), differing.collect());
             }

@@ -45,7 +45,7 @@ fn an_expression_is_dynamic_when_its_references_do_not_tell_all() {
 
 #[test]
 fn only_strings_that_must_match_are_demanded() {
-    let demanded = |source| format!("{:?}", parse(source).demanded_strings());
+    let demanded = |source| format!("{:?}", parse(source).required_strings());
     assert_eq!(
         demanded(r#"a > 1 && ("x" =?= MY.b) && (c == "y" || d == "z" && e)"#),
         r#"[[(b, "x")], [(c, "y"), (d, "z")]]"#

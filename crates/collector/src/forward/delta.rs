@@ -130,7 +130,7 @@ impl DeltaEncoder {
         field(&[&format!("{} {number} {base} {}", command.0, parts.len())]);
         for (at, (ad, secrets)) in parts.iter().enumerate() {
             let (old, old_secrets) = self.bases.all[base].0.get(at).unwrap_or(&nothing);
-            for attribute in ad.beyond(old).iter() {
+            for attribute in ad.differences_from(old).iter() {
                 field(&[attribute.name().as_str(), " = ", attribute.text()]);
             }
             for removed in old.iter().filter(|attribute| ad.get(attribute.name()).is_none()) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use eyrie_host::net::{TcpListener, TcpStream};
 use eyrie_security::Peer;
-use eyrie_wire::ccb::{CcbContact, CcbMessage, MAX_NOTE};
+use eyrie_wire::ccb::{CcbContact, CcbMessage, MAX_CCB_MESSAGE};
 use eyrie_wire::{Address, Command, MAX_MESSAGE, Stream, Version, WireError};
 use tokio::task::JoinSet;
 
@@ -62,7 +62,7 @@ type BrokerDial<'a> = Pin<Box<dyn Future<Output = Result<(Stream, Peer), DialErr
 
 impl DaemonClient {
     pub(super) async fn connect_by_ccb(&self, address: &Address) -> Result<PortConnection, CcbConnectError> {
-        let mut contacts = address.contacts();
+        let mut contacts = address.ccb_contacts();
         fastrand::shuffle(&mut contacts);
         contacts.truncate(MAX_BROKERS);
         let mut attempts = Vec::new();
@@ -79,7 +79,7 @@ impl DaemonClient {
     fn ccb_methods(&self) -> &'static [CcbMethod] {
         if !self.network.may_relay {
             &[CcbMethod::Reversed]
-        } else if self.public_address().is_some_and(|own| own.is_hidden()) {
+        } else if self.public_address().is_some_and(|own| own.is_behind_ccb()) {
             &[CcbMethod::Relayed, CcbMethod::Reversed]
         } else {
             &[CcbMethod::Reversed, CcbMethod::Relayed]
@@ -143,7 +143,7 @@ impl DaemonClient {
         if receive_hello(&mut broker).await?.secret != expected.connect_id() {
             return Err(WireError::Malformed("another request's connect id").into());
         }
-        broker.start_afresh();
+        broker.reset_protection();
         Ok(PortConnection { stream: broker, socket: peer.socket(), carrier: Carrier::Broker })
     }
 
@@ -152,7 +152,7 @@ impl DaemonClient {
         Box::pin(async move {
             let broker = contact.broker.clone().without("CCBID");
             let (mut stream, peer) = self.start_command(&broker, Command::CCB_REQUEST, None).await?;
-            stream.set_limit(MAX_NOTE);
+            stream.set_limit(MAX_CCB_MESSAGE);
             Ok((stream, peer))
         })
     }
@@ -221,7 +221,7 @@ async fn accept_reverse_connections(listener: TcpListener, expected: ExpectedCon
 
 async fn identify(socket: TcpStream, from: SocketAddr, expected: ExpectedConnections) -> Result<(), WireError> {
     let mut stream = Stream::new(socket, MESSAGE_TIMEOUT);
-    stream.set_limit(MAX_NOTE);
+    stream.set_limit(MAX_CCB_MESSAGE);
     let hello = receive_hello(&mut stream).await?;
     expected.deliver(&hello, stream, from);
     Ok(())

@@ -1,7 +1,7 @@
 //! Tries the steps by which a worker joins a pool, one at a time, so that `eyrie doctor` can say which one fails.
 
 use eyrie_security::SecurityError;
-use eyrie_wire::ccb::{CcbMessage, MAX_NOTE};
+use eyrie_wire::ccb::{CcbMessage, MAX_CCB_MESSAGE};
 use eyrie_wire::{Address, Command, Stream, WireError};
 
 use super::DaemonClient;
@@ -23,7 +23,7 @@ pub type JoinCheck = Vec<(JoinStep, Result<String, String>)>;
 
 impl DaemonClient {
     /// Checks that this host could advertise a startd and a master to a collector. It advertises nothing.
-    pub async fn rehearse_update(&self, collector: &Address) -> JoinCheck {
+    pub async fn check_update(&self, collector: &Address) -> JoinCheck {
         let mut steps = JoinCheck::new();
         if self.check_start(&mut steps, collector, Command::DC_NOP_ADVERTISE_STARTD).await.is_some() {
             let outcome = match self.dial(collector, Command::DC_NOP_ADVERTISE_MASTER, None).await {
@@ -36,7 +36,7 @@ impl DaemonClient {
     }
 
     /// Checks that this host could register with a broker. It does register, and then hangs up.
-    pub async fn rehearse_registration(&self, broker: &Address) -> JoinCheck {
+    pub async fn check_registration(&self, broker: &Address) -> JoinCheck {
         let mut steps = JoinCheck::new();
         if let Some(stream) = self.check_start(&mut steps, broker, Command::CCB_REGISTER).await {
             steps.push((JoinStep::Authorization, Ok("it may register".into())));
@@ -93,10 +93,10 @@ impl DaemonClient {
 /// A handshake covers two steps, and its error tells which of them failed.
 fn add_failed_handshake(steps: &mut JoinCheck, why: &SecurityError) {
     let authentication = match why {
-        SecurityError::Unwelcome { user, .. } if user == "unauthenticated@unmapped" => {
+        SecurityError::DeniedByServer { user, .. } if user == "unauthenticated@unmapped" => {
             Err("the worker proved no identity, and strangers are not allowed".into())
         }
-        SecurityError::Unwelcome { .. } => Ok("the server knows who this is".into()),
+        SecurityError::DeniedByServer { .. } => Ok("the server knows who this is".into()),
         SecurityError::Denied { .. } => Ok("this worker knows who the server is".into()),
         _ => Err(why.to_string()),
     };
@@ -109,7 +109,7 @@ fn add_failed_handshake(steps: &mut JoinCheck, why: &SecurityError) {
 
 /// Gives the CCBID that the broker grants.
 async fn register(mut broker: Stream) -> Result<String, WireError> {
-    broker.set_limit(MAX_NOTE);
+    broker.set_limit(MAX_CCB_MESSAGE);
     let registration = CcbMessage { name: "eyrie doctor".into(), ..CcbMessage::of(Command::CCB_REGISTER) };
     broker.send(registration.write(&mut broker.message())).await?;
     Ok(CcbMessage::read(&mut broker.receive().await?)?.ccbid)

@@ -49,9 +49,9 @@ pub enum ProbeResult {
     /// Its shared port hung up, as that also does when the daemon is too busy.
     TurnedAway,
     /// Its brokers do not have it, which is also so for a while after a restart or a reset.
-    Unlisted,
+    NotRegistered,
     /// It is there, or the network hides the answer.
-    Nothing,
+    Inconclusive,
 }
 
 /// What one broker says about a daemon.
@@ -76,11 +76,11 @@ impl DaemonClient {
     /// The peer wrote `address`, so nothing is dialled but `from`, where its connection came from, the brokers of
     /// this process, and those at `trusted_brokers`.
     pub(crate) async fn probe(&self, address: &Address, from: IpAddr, trusted_brokers: &[SocketAddr]) -> ProbeResult {
-        if address.is_hidden() {
+        if address.is_behind_ccb() {
             return self.probe_through_brokers(address, trusted_brokers).await;
         }
         let Some(socket) = address.sockets().into_iter().find(|socket| socket.ip() == from) else {
-            return ProbeResult::Nothing;
+            return ProbeResult::Inconclusive;
         };
         let _permit = PROBE_PERMITS.acquire().await;
         match timeout(CONNECT_TIMEOUT, Box::pin(self.open_socket(&Address::of(socket, &[])))).await {
@@ -88,7 +88,7 @@ impl DaemonClient {
             Ok(Err(DialError::Unreachable { cause, .. })) if cause.kind() == ErrorKind::ConnectionRefused => {
                 ProbeResult::Gone
             }
-            _ => ProbeResult::Nothing,
+            _ => ProbeResult::Inconclusive,
         }
     }
 
@@ -96,7 +96,7 @@ impl DaemonClient {
         let mut has_hung_up = false;
         let mut is_unlisted = false;
         let mut is_in_doubt = false;
-        for contact in address.contacts().into_iter().take(MAX_BROKERS) {
+        for contact in address.ccb_contacts().into_iter().take(MAX_BROKERS) {
             match self.ask_broker(address, contact, trusted).await {
                 BrokerFinding::Reached(result) => return result,
                 BrokerFinding::HungUp => has_hung_up = true,
@@ -108,9 +108,9 @@ impl DaemonClient {
         if has_hung_up {
             ProbeResult::Gone
         } else if is_unlisted && !is_in_doubt {
-            ProbeResult::Unlisted
+            ProbeResult::NotRegistered
         } else {
-            ProbeResult::Nothing
+            ProbeResult::Inconclusive
         }
     }
 
@@ -120,7 +120,7 @@ impl DaemonClient {
         match presence {
             // Without a shared port, the broker's target is the daemon itself.
             Some(BrokerPresence::Connected) if address.sock().is_none() => {
-                return BrokerFinding::Reached(ProbeResult::Nothing);
+                return BrokerFinding::Reached(ProbeResult::Inconclusive);
             }
             Some(BrokerPresence::Connected) => {}
             Some(BrokerPresence::HungUp) => return BrokerFinding::HungUp,
@@ -153,7 +153,7 @@ impl DaemonClient {
 /// Asks a port that has answered for the daemon behind it. A shared port says nothing, but hangs up if there is none.
 async fn probe_shared_port(mut port: Stream, address: &Address) -> ProbeResult {
     let Some(sock) = address.sock().filter(|sock| sock.len() <= MAX_SOCK_BYTES && is_sock_name(sock)) else {
-        return ProbeResult::Nothing;
+        return ProbeResult::Inconclusive;
     };
     let ask = async {
         let mut request = port.message();
@@ -163,6 +163,6 @@ async fn probe_shared_port(mut port: Stream, address: &Address) -> ProbeResult {
     };
     match timeout(HANG_UP_TIMEOUT, Box::pin(ask)).await {
         Ok(Err(WireError::Closed)) => ProbeResult::TurnedAway,
-        _ => ProbeResult::Nothing,
+        _ => ProbeResult::Inconclusive,
     }
 }

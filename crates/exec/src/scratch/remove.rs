@@ -26,7 +26,7 @@ pub fn remove(folder: &Path, user: &OsUser) {
     // There is no exit file if the job never started.
     let _ = as_root(|| fs::remove_file(exit_file(folder)));
     let attempt = || {
-        user.act(|| FolderEmptier::empty(folder))??;
+        user.with_rights(|| FolderEmptier::empty(folder))??;
         as_root(|| fs::remove_dir(folder))?
     };
     if attempt().is_ok() {

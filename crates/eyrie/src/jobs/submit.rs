@@ -15,7 +15,7 @@ use eyrie_config::read_text;
 use eyrie_job::attr;
 use eyrie_submit::{Submission, SubmitDescription, SubmitSettings, SubmittedJob};
 use eyrie_terminal::{printable, printable_json};
-use eyrie_transfer::command::{LAYOUT, spare_folder};
+use eyrie_transfer::command::{LAYOUT, fallback_folder};
 use eyrie_why::JobOrCluster;
 use serde_json::json;
 
@@ -236,7 +236,7 @@ impl JobResults {
         let number = |name| job.own.int(name).or(job.cluster.int(name));
         let folder = path(attr::IWD);
         let spare =
-            || folder.join(spare_folder(number(attr::CLUSTER_ID).unwrap_or(0), number(attr::PROC_ID).unwrap_or(0)));
+            || folder.join(fallback_folder(number(attr::CLUSTER_ID).unwrap_or(0), number(attr::PROC_ID).unwrap_or(0)));
         Self {
             output: folder.join(path(attr::OUT)),
             error: folder.join(path(attr::ERR)),

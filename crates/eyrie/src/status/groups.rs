@@ -5,7 +5,7 @@ use std::io;
 use anyhow::{Context, anyhow};
 use eyrie_classad::AdBuilder;
 use eyrie_client::PoolClient;
-use eyrie_store::{AdGroups, GROUP_BY, GroupSums, STATES};
+use eyrie_store::{AdGroups, GROUP_BY, GroupSums, SLOT_STATES};
 use eyrie_terminal::table;
 
 use super::natural_order::natural_key;
@@ -31,9 +31,9 @@ pub(super) fn write_table(out: &mut Vec<u8>, groups: &AdGroups) -> io::Result<()
     let keys = Vec::from_iter(groups.expressions().iter().map(ToString::to_string));
     let total = groups.total();
     // Claimed and Unclaimed always have a column.
-    let states = Vec::from_iter((0..STATES.len()).filter(|&state| state < 2 || total.slots[state] > 0));
+    let states = Vec::from_iter((0..SLOT_STATES.len()).filter(|&state| state < 2 || total.slots[state] > 0));
     let mut headings = Vec::from_iter(keys.iter().map(String::as_str).chain(["Slots"]));
-    headings.extend(states.iter().map(|&state| STATES[state]).chain(["Cpus", "Memory (GiB)"]));
+    headings.extend(states.iter().map(|&state| SLOT_STATES[state]).chain(["Cpus", "Memory (GiB)"]));
     let row = |(key, sums): (&[String], &GroupSums)| {
         let counts = [sums.count()].into_iter().chain(states.iter().map(|&state| sums.slots[state]));
         let amounts = [sums.cpus, (sums.memory / 102.4).round() / 10.0].map(rounded);

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use eyrie_client::why::NegotiatorReports;
 use eyrie_terminal::{printable, table};
-use eyrie_why::{ClauseCount, IdleReport, JobReport, Reason, RequestMultiplier, SlotCounts};
+use eyrie_why::{ClauseCount, IdleReport, JobReport, RequestMultiplier, SlotCounts, WaitReason};
 
 use crate::output::rounded;
 
@@ -89,7 +89,7 @@ pub(super) fn idle(mut out: &mut dyn Write, reports: &NegotiatorReports<IdleRepo
         if !report.sites.is_empty() {
             let mut causes: Vec<_> = report.causes.iter().collect();
             causes.sort_by(|a, b| b.1.total_cmp(a.1));
-            let row = |site: &str, idle: f64, own: &BTreeMap<Reason, f64>| {
+            let row = |site: &str, idle: f64, own: &BTreeMap<WaitReason, f64>| {
                 let cells = causes.iter().map(|(cause, _)| own.get(cause).map_or("-".into(), |&idle| rounded(idle)));
                 [site.into(), rounded(idle)].into_iter().chain(cells).collect()
             };
@@ -154,7 +154,7 @@ mod tests {
     fn a_job_report_leads_with_the_reason_and_spells_out_control_characters() {
         let mut report = JobReport::new(
             JobOrCluster { cluster: 12, process: Some(0) },
-            Reason::JobRequirements,
+            WaitReason::JobRequirements,
             "None\x1b[2J.".into(),
         );
         report.submitter = Some("ann@x".into());
@@ -188,8 +188,8 @@ Removes  Alone  In            The job's clause
         let report = IdleReport {
             total_cores: 20.0,
             idle_cores: 8.5,
-            causes: [(Reason::Retiring, 0.5), (Reason::ShortOfMemory, 8.0)].into(),
-            sites: vec![site("north", Reason::ShortOfMemory, 8.0), site("south\r", Reason::Retiring, 0.5)],
+            causes: [(WaitReason::Retiring, 0.5), (WaitReason::ShortOfMemory, 8.0)].into(),
+            sites: vec![site("north", WaitReason::ShortOfMemory, 8.0), site("south\r", WaitReason::Retiring, 0.5)],
             ..IdleReport::default()
         };
         let expected = r"Idle cores: 8.5 of 20. Idle jobs: 0; offered by their schedds: 0; requests: 0.

@@ -118,7 +118,7 @@ impl RootHelperService {
         // A reconfig may have named it.
         let mut configured = Vec::new();
         for subsystem in [MASTER, COLLECTOR, NEGOTIATOR] {
-            configured.extend(SecuritySettings::read(&self.load_config(subsystem)?)?.vault_paths());
+            configured.extend(SecuritySettings::read(&self.load_config(subsystem)?)?.key_reader_paths());
         }
         let key_paths = self.key_paths.get_or_insert_default();
         key_paths.extend(configured);

@@ -48,7 +48,7 @@ impl AdsAndSessions {
         let mut archive = ArchiveReader::new(source);
         let mut restored = Self::default();
         let mut counts = RestoreCounts::default();
-        while let part @ (ADS_PART | SESSIONS_PART) = archive.at_most(SESSIONS_PART)? {
+        while let part @ (ADS_PART | SESSIONS_PART) = archive.number_up_to(SESSIONS_PART)? {
             let name = archive.text()?.to_owned();
             if part == SESSIONS_PART {
                 restored.sessions.insert(name, DaemonSessions::Stopped(SavedSessions::read(&mut archive)?));

@@ -80,7 +80,7 @@ impl Supervisor {
         options.configure_log(&plan);
         let instance_lock = plan.instance_lock.as_deref().map(InstanceLock::take).transpose()?;
         let founds_family = plan.process.uses_family_session && parent.is_none();
-        let family_session = founds_family.then(eyrie_security::found_family).transpose()?;
+        let family_session = founds_family.then(eyrie_security::new_family_session).transpose()?;
         let family_claim = match &parent {
             Some(parent) if plan.process.uses_family_session => parent.family.clone(),
             _ => family_session.as_deref().and_then(ClaimId::parse),
@@ -184,9 +184,10 @@ impl SupervisorOptions {
             set_root_aside(uid, gid)?;
             return Ok(None);
         }
-        let key_paths = BTreeSet::from_iter(plan.in_process.iter().flat_map(|spec| spec.daemon.security.vault_paths()));
+        let key_paths =
+            BTreeSet::from_iter(plan.in_process.iter().flat_map(|spec| spec.daemon.security.key_reader_paths()));
         let root_helper = self.start_root_helper(key_paths.into_iter().collect())?;
-        eyrie_security::use_vault(Box::new(root_helper.clone()));
+        eyrie_security::install_key_reader(Box::new(root_helper.clone()));
         give_up_root(uid, gid)?;
         Ok(Some(root_helper))
     }

@@ -163,7 +163,7 @@ fn a_job_that_is_released_while_it_is_still_stopping_waits_for_that() {
     let mut queue = executing("");
     queue.act(QueueAction::Hold);
     queue.act(QueueAction::Release);
-    assert_eq!(queue.state().run().unwrap().stop, Some(StopMode::Graceful));
+    assert_eq!(queue.state().run().unwrap().stop, Some(JobStopMode::Graceful));
     assert!(queue.requests().is_empty() && !queue.send(JobEvent::Started(on_slot(), &mut |_| {})));
     queue.end(RunEnd::Exited);
     assert_eq!(queue.requests(), ["1.0 x1"]);
@@ -174,7 +174,7 @@ fn a_job_that_is_released_while_it_is_still_stopping_waits_for_that() {
 fn a_running_job_is_aborted_once_and_only_when_it_has_stopped() {
     let mut queue = executing("");
     queue.act(QueueAction::Remove);
-    queue.send(JobEvent::Remove { reason: "again", mode: StopMode::Graceful });
+    queue.send(JobEvent::Remove { reason: "again", mode: JobStopMode::Graceful });
     assert!(queue.logged().is_empty() && !queue.queue.has_jobs_leaving());
     queue.end(RunEnd::Exited);
     assert_eq!(queue.logged(), [EVICTED, ABORTED]);

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 
 use eyrie_daemon::{AccessLevel, AfterCommand, CommandError, CommandRequest, Daemon};
 use eyrie_host::hash::HashMap;
-use eyrie_queue::SlotClaim;
+use eyrie_queue::ClaimedSlot;
 use eyrie_wire::Command;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -94,7 +94,7 @@ impl ClaimTable {
         self.latest_row.fetch_add(1, Relaxed) + 1
     }
 
-    pub(super) fn save(&self, row: i64, claim: &SlotClaim) {
+    pub(super) fn save(&self, row: i64, claim: &ClaimedSlot) {
         self.committer.save_claim(row, Some(claim.to_stored()));
     }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use eyrie_classad::{Ad, AdBuilder, Expr};
 use eyrie_daemon::{AfterCommand, CommandError, CommandRequest};
 use eyrie_job::{JobId, attr, one_line};
-use eyrie_queue::{ActionOutcome, QueueAction, UserChange};
+use eyrie_queue::{QueueAction, QueueActionOutcome, UserChange};
 
 use crate::access::Caller;
 use crate::blocking::while_connected;
@@ -26,8 +26,8 @@ const EVENT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The values of `ActionResultType`: a result for each job, or a total for each result.
 const RESULT_PER_JOB: i64 = 1;
 const RESULT_TOTALS: i64 = 2;
-/// The highest number of an [`ActionOutcome`]. The totals run from 0 to this.
-const LAST_OUTCOME: i64 = ActionOutcome::LimitExceeded as i64;
+/// The highest number of an [`QueueActionOutcome`]. The totals run from 0 to this.
+const LAST_OUTCOME: i64 = QueueActionOutcome::LimitExceeded as i64;
 /// What the tool sends to go ahead, and what it gets once the change is made.
 const CONFIRMED: i64 = 1;
 
@@ -65,7 +65,7 @@ struct ListedTarget {
 /// What an action would do.
 #[derive(Default)]
 struct ActionPreview {
-    outcomes: Vec<(JobId, ActionOutcome)>,
+    outcomes: Vec<(JobId, QueueActionOutcome)>,
     /// The owners of the jobs that it would change.
     owners: BTreeSet<String>,
 }
@@ -106,7 +106,10 @@ impl ActOnJobsHandler {
                 self.preview_matches(asked, constraint.clone(), &mut preview).await;
                 // A constraint means only the jobs that the action suits.
                 preview.outcomes.retain(|(_, outcome)| {
-                    matches!(outcome, ActionOutcome::Success | ActionOutcome::Denied | ActionOutcome::LimitExceeded)
+                    matches!(
+                        outcome,
+                        QueueActionOutcome::Success | QueueActionOutcome::Denied | QueueActionOutcome::LimitExceeded
+                    )
                 });
             }
             ActionTargets::Listed(targets) => {
@@ -124,7 +127,7 @@ impl ActOnJobsHandler {
     fn preview_job(&self, asked: &ActionRequest, id: JobId, preview: &mut ActionPreview) {
         match self.queue.ad(id) {
             Some(job) => preview.add(id, &job, self.outcome(asked, &job)),
-            None => preview.outcomes.push((id, ActionOutcome::NotFound)),
+            None => preview.outcomes.push((id, QueueActionOutcome::NotFound)),
         }
     }
 
@@ -146,15 +149,15 @@ impl ActOnJobsHandler {
     }
 
     /// Whether the action suits the job, and whether the caller may take it.
-    fn outcome(&self, asked: &ActionRequest, job: &Ad) -> ActionOutcome {
+    fn outcome(&self, asked: &ActionRequest, job: &Ad) -> QueueActionOutcome {
         let is_over_release_limit = || {
             asked.action == QueueAction::Release
                 && !asked.caller.is_superuser
                 && !self.settings.get().queue.policy.may_release(job)
         };
         match asked.action.outcome(job) {
-            ActionOutcome::Success if !asked.caller.may_change(job) => ActionOutcome::Denied,
-            ActionOutcome::Success if is_over_release_limit() => ActionOutcome::LimitExceeded,
+            QueueActionOutcome::Success if !asked.caller.may_change(job) => QueueActionOutcome::Denied,
+            QueueActionOutcome::Success if is_over_release_limit() => QueueActionOutcome::LimitExceeded,
             outcome => outcome,
         }
     }
@@ -217,9 +220,9 @@ impl ListedTarget {
 }
 
 impl ActionPreview {
-    fn add(&mut self, id: JobId, job: &Ad, outcome: ActionOutcome) {
+    fn add(&mut self, id: JobId, job: &Ad, outcome: QueueActionOutcome) {
         self.outcomes.push((id, outcome));
-        if outcome == ActionOutcome::Success
+        if outcome == QueueActionOutcome::Success
             && let Some(owner) = job.string(attr::OWNER)
             && !self.owners.contains(&*owner)
         {
@@ -228,7 +231,7 @@ impl ActionPreview {
     }
 
     fn successes(&self) -> impl Iterator<Item = JobId> {
-        self.outcomes.iter().filter(|(_, outcome)| *outcome == ActionOutcome::Success).map(|(id, _)| *id)
+        self.outcomes.iter().filter(|(_, outcome)| *outcome == QueueActionOutcome::Success).map(|(id, _)| *id)
     }
 
     fn add_result_per_job(&self, reply: &mut AdBuilder) {

@@ -38,7 +38,7 @@ impl QmgmtHandler {
         let mut session = QmgmtSession::new(&self.0, request.peer(), rights);
         request.stream()?.set_timeout(CALL_TIMEOUT);
         loop {
-            let mut message = match request.next_call().await {
+            let mut message = match request.receive_next_call().await {
                 Err(CommandError::Wire(WireError::Closed)) => return Ok(AfterCommand::Close),
                 message => message?,
             };

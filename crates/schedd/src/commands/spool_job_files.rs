@@ -8,7 +8,7 @@ use eyrie_classad::Ad;
 use eyrie_daemon::{AfterCommand, CommandError, CommandRequest};
 use eyrie_host::now;
 use eyrie_job::{HoldCode, JobId, JobStatus, TransferDirection, attr};
-use eyrie_queue::{JobEvent, StopMode, UserChange, status_of};
+use eyrie_queue::{JobEvent, JobStopMode, UserChange, status_of};
 use eyrie_wire::Version;
 
 use super::spool_transfer::SpoolTransfer;
@@ -69,7 +69,7 @@ impl SpoolJobFilesHandler {
     fn remove_all(&self, jobs: &[(JobId, Ad)]) {
         self.queue.update(|queue| {
             for (id, _) in jobs {
-                queue.send(*id, JobEvent::Remove { reason: "Staging of job files failed", mode: StopMode::Fast });
+                queue.send(*id, JobEvent::Remove { reason: "Staging of job files failed", mode: JobStopMode::Fast });
             }
         });
     }

@@ -11,7 +11,7 @@ use std::path::Path;
 use eyrie_classad::Ad;
 use eyrie_host::now;
 use eyrie_job::{RunsOn, attr};
-use eyrie_queue::{SlotClaim, UserRecords, status_of};
+use eyrie_queue::{ClaimedSlot, UserRecords, status_of};
 
 use super::log_writer::{HEADER_KEY, JOB_TYPES, LogWriter, NEXT_CLUSTER_NUM, cluster_key, replace_log};
 use super::records::{QueueContents, StoredJob};
@@ -78,9 +78,9 @@ fn write_start(log: &mut LogWriter<impl Write>, next_cluster: u32, users: &UserR
 
 fn write_job(log: &mut LogWriter<impl Write>, job: &StoredJob, cluster: &Ad) -> io::Result<()> {
     let key = job.id.to_string();
-    log.new_ad(&key, JOB_TYPES, job.ad.beyond(cluster))?;
+    log.new_ad(&key, JOB_TYPES, job.ad.differences_from(cluster))?;
     if status_of(&job.ad).is_running()
-        && let Some(claim) = job.claim.clone().and_then(SlotClaim::parse)
+        && let Some(claim) = job.claim.clone().and_then(ClaimedSlot::parse)
     {
         // With these a stock schedd reconnects to the job. In its syntax only a quote is escaped.
         for (name, text) in [(attr::STARTD_IP_ADDR, claim.startd()), ("ClaimId", claim.claim_id())] {

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use eyrie_classad::{Ad, AdBuilder, Expr, Value};
 use eyrie_job::{HoldCode, JobId, JobStatus, RunsOn, attr};
-use eyrie_queue::{JobRow, SlotClaim, UserRecords, check_features, is_proof_of_identity, status_of};
+use eyrie_queue::{ClaimedSlot, JobRow, UserRecords, check_features, is_proof_of_identity, status_of};
 use eyrie_store::journal::{self, JournalEntry};
 use tracing::warn;
 
@@ -211,12 +211,12 @@ fn job_row(job: &Ad, cluster: &Ad, entry: &JournalEntry, unreadable: Option<&str
     JobRow { ad: ad.build(), cluster: cluster.clone(), claim: claim.map(|claim| claim.to_stored()) }
 }
 
-fn slot_claim(job: &Ad, entry: &JournalEntry) -> Option<SlotClaim> {
+fn slot_claim(job: &Ad, entry: &JournalEntry) -> Option<ClaimedSlot> {
     if RunsOn::of(job) != RunsOn::Slot {
         return None;
     }
     let claim_id = Expr::parse(&entry.fields.get("claimid")?.text).ok()?;
-    Some(SlotClaim::new(&job.string(attr::STARTD_IP_ADDR)?, claim_id.as_literal()?.as_str()?))
+    Some(ClaimedSlot::new(&job.string(attr::STARTD_IP_ADDR)?, claim_id.as_literal()?.as_str()?))
 }
 
 fn reason_to_hold(job: &Ad, unreadable: Option<&str>) -> Option<String> {

@@ -186,7 +186,7 @@ impl LoggedQueue {
                 // A reader would take the cluster's new value for a job that has kept the old one.
                 let kept = row
                     .cluster
-                    .beyond(old_cluster)
+                    .differences_from(old_cluster)
                     .into_iter()
                     .filter_map(|edited| row.ad.get(edited.name()).filter(|own| own.text() != edited.text()));
                 write_attributes(log, &id.to_string(), kept.collect())?;
@@ -217,14 +217,14 @@ fn write_mark(log: &mut LogWriter<impl Write>) -> io::Result<()> {
 fn write_new_job(log: &mut LogWriter<impl Write>, id: JobId, job: &Ad, cluster: Option<&Ad>) -> io::Result<()> {
     let key = id.to_string();
     log.new_ad(&key, JOB_TYPES, [])?;
-    write_attributes(log, &key, cluster.map_or_else(|| job.iter().collect(), |cluster| job.beyond(cluster)))
+    write_attributes(log, &key, cluster.map_or_else(|| job.iter().collect(), |cluster| job.differences_from(cluster)))
 }
 
 fn write_differences(log: &mut LogWriter<impl Write>, key: &str, old: &Ad, new: &Ad) -> io::Result<()> {
     for removed in old.iter().filter(|attribute| new.get(attribute.name()).is_none()) {
         log.delete(key, removed.name().as_str())?;
     }
-    write_attributes(log, key, new.beyond(old))
+    write_attributes(log, key, new.differences_from(old))
 }
 
 /// `JobStatus` comes last, so that a reader who waits for it has seen all that goes with it.

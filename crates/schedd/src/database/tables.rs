@@ -139,7 +139,7 @@ fn write_changes(to: &Transaction, changes: &QueueChanges) -> Result<()> {
     for (id, row) in &changes.jobs {
         match row {
             Some(JobRow { ad, cluster, claim }) => {
-                JOBS.put(to, job_key(*id), &[Some(&to_lines(ad.beyond(cluster))), claim.as_deref()])?;
+                JOBS.put(to, job_key(*id), &[Some(&to_lines(ad.differences_from(cluster))), claim.as_deref()])?;
             }
             None => JOBS.remove(to, job_key(*id))?,
         }

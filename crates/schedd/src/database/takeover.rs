@@ -182,7 +182,7 @@ fn renumber(former: u32, old_cluster: &Ad, jobs: &[StoredJob], changes: &mut Que
     };
     let cluster = with_new_id(old_cluster.edit());
     for job in jobs {
-        let mut ad = from_lines(Some(&cluster), &to_lines(job.ad.beyond(old_cluster))).edit();
+        let mut ad = from_lines(Some(&cluster), &to_lines(job.ad.differences_from(old_cluster))).edit();
         let mut claim = job.claim.clone();
         if may_use_spool(&job.ad) && !status_of(&job.ad).is_final() {
             let id = job.id;

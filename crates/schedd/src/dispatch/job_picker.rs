@@ -84,7 +84,7 @@ impl JobPicker<'_> {
 }
 
 fn fits(job: &Ad, slot: &Ad) -> bool {
-    let context = EvalContext::modest(now());
+    let context = EvalContext::for_policy(now());
     let of_job = |name: &str| context.my(job).target(slot).attribute(&Name::new(name));
     let slot_accepts = |name| context.my(slot).target(job).attribute(&Name::new(name)).is_true();
     let has_enough = |resource: &str| {

@@ -67,7 +67,7 @@ impl Ec2OwnerFiles {
                     .take(MAX_FILE_BYTES + 1)
                     .read_to_end(&mut bytes)
             };
-            match user.act(read).flatten() {
+            match user.with_rights(read).flatten() {
                 Ok(size) if size as u64 > MAX_FILE_BYTES => {
                     Err(Ec2Error::Refused(format!("{path} is larger than EC2 allows, {MAX_FILE_BYTES} bytes")))
                 }
@@ -88,7 +88,7 @@ impl Ec2OwnerFiles {
                 file.set_permissions(Permissions::from_mode(0o600))?;
                 writeln!(file, "{key}")
             };
-            user.act(write).flatten().map_err(|why| Ec2Error::Refused(format!("cannot write {path}: {why}")))
+            user.with_rights(write).flatten().map_err(|why| Ec2Error::Refused(format!("cannot write {path}: {why}")))
         })
         .await
     }

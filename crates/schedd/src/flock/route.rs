@@ -86,7 +86,7 @@ fn idle_since(job: &Ad) -> i64 {
 
 #[cfg(test)]
 mod tests {
-    use eyrie_queue::{RequestMark, SlotSurvey};
+    use eyrie_queue::{HomePoolSurvey, RequestMark};
 
     use super::*;
     use crate::queue::tests::{ad, queue_of};
@@ -136,7 +136,7 @@ mod tests {
         let busy = FlockRoute { backlog_seconds: 10.0, wait_factor: 2.0, ..route(&stats, 0) };
         assert_eq!(busy.earliest_time(&verdict, &job), 1120);
         assert_eq!(FlockRoute { rate: None, ..route(&stats, 0) }.earliest_time(&verdict, &job), 0);
-        verdict.survey = Some(SlotSurvey { fits: false, time: 0 });
+        verdict.survey = Some(HomePoolSurvey { fits: false, time: 0 });
         assert_eq!(route(&stats, 0).earliest_time(&verdict, &job), 0);
     }
 

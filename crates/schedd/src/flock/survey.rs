@@ -76,7 +76,7 @@ fn as_if_empty(slot: &Ad, resources: &BTreeSet<String>) -> Ad {
 }
 
 fn fits(job: &Ad, slot: &Ad) -> bool {
-    let context = EvalContext::modest(now());
+    let context = EvalContext::for_policy(now());
     let of_job = |name: &str| context.my(job).target(slot).attribute(&Name::new(name));
     let has_enough = |resource: String| {
         let requested = of_job(&format!("Request{resource}")).as_real();

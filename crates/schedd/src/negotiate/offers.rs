@@ -41,7 +41,7 @@ impl OfferWindow {
     /// The first offer opens the window.
     pub(super) fn add(self: &Arc<Self>, received: ReceivedMatch, matched_job: Option<JobId>, pool_level: usize) {
         let settings = self.settings.get();
-        let context = EvalContext::modest(now());
+        let context = EvalContext::for_policy(now());
         let job = matched_job.and_then(|id| self.queue.ad(id)).unwrap_or_default();
         let slot = &received.slot.ad;
         let admin_rank =

@@ -3,7 +3,7 @@
 use eyrie_classad::split_line;
 use eyrie_config::{Config, ConfigSource};
 use eyrie_job::{HoldCode, StopReason, attr};
-use eyrie_queue::{SavedJob, SlotClaim};
+use eyrie_queue::{ClaimedSlot, SavedJob};
 
 use super::*;
 
@@ -36,7 +36,7 @@ pub(crate) fn queue_of(clusters: &[(&str, u32)]) -> QueueHandle {
 }
 
 fn on_slot() -> Placement {
-    Placement::slot(SlotClaim::new("<worker>", "claim"))
+    Placement::slot(ClaimedSlot::new("<worker>", "claim"))
 }
 
 fn start_first(queue: &QueueHandle) -> TakenJob {
@@ -52,7 +52,7 @@ fn a_shadow_hears_of_a_hold_and_its_channel_closes_with_the_run() {
     let queue = queue_of(&[("", 1)]);
     let taken = start_first(&queue);
     queue.send(FIRST, JobEvent::Hold(StopReason::new(HoldCode::SYSTEM_POLICY, "why")));
-    assert_eq!(*taken.stop.borrow(), Some(StopMode::Graceful));
+    assert_eq!(*taken.stop.borrow(), Some(JobStopMode::Graceful));
     queue.end_run(FIRST, RunEnd::vacated());
     assert!(taken.stop.has_changed().is_err());
 }
@@ -62,9 +62,9 @@ fn the_shadow_of_a_restored_job_hears_of_a_stop_from_before_it_took_the_job() {
     let queue = queue_of(&[]);
     let job = SavedJob { id: FIRST, ad: ad("JobStatus = 2"), placement: Some(on_slot()) };
     queue.apply_saved(SavedRequest { clusters: vec![(1, Ad::default())], jobs: vec![job], ..SavedRequest::default() });
-    queue.send(FIRST, JobEvent::Remove { reason: "why", mode: StopMode::Fast });
+    queue.send(FIRST, JobEvent::Remove { reason: "why", mode: JobStopMode::Fast });
     let [(taken, placement)] = &queue.take_restored()[..] else { panic!("one job was running") };
-    assert_eq!((*taken.stop.borrow(), placement), (Some(StopMode::Fast), &on_slot()));
+    assert_eq!((*taken.stop.borrow(), placement), (Some(JobStopMode::Fast), &on_slot()));
 }
 
 #[tokio::test]

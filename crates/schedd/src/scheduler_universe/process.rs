@@ -83,8 +83,11 @@ impl LocalProcess {
         }
         let ended = process.wait().await;
         // A signal to the whole service may reach the job a moment before it reaches the schedd.
-        let doubt =
-            if self.was_signalled { Duration::ZERO } else { ended.doubt(EVICTION_WINDOW, &ProcessUsage::default()) };
+        let doubt = if self.was_signalled {
+            Duration::ZERO
+        } else {
+            ended.eviction_wait(EVICTION_WINDOW, &ProcessUsage::default())
+        };
         let signal = process.outside_signal_within(doubt).await;
         remove_job_directory(self.ad_file.clone()).await;
         signal.is_none().then_some(ended.status)
@@ -110,7 +113,7 @@ fn launch_spec(
     let path =
         |name| job.string(name).filter(|path| !path.is_empty()).map(|path| directory.join(path_from_text(&path)));
     let mut spec = LaunchSpec {
-        name: Some(format!("condor_scheduniv_exec.{id}")),
+        argv0: Some(format!("condor_scheduniv_exec.{id}")),
         arguments: job.arguments()?,
         streams: [attr::IN, attr::OUT, attr::ERR].map(path),
         output_mode: 0o600,
@@ -160,7 +163,7 @@ async fn stop_reason(
     let stream = steps.into_iter().zip(streams).find(|(step, _)| *step == error.step).and_then(|(_, path)| path);
     let is_lasting = match stream {
         Some(path) if errno == EACCES => {
-            let is_reachable = move || owner.act(|| path.with_file_name(".").exists()).unwrap_or(false);
+            let is_reachable = move || owner.with_rights(|| path.with_file_name(".").exists()).unwrap_or(false);
             eyrie_os_user::on_owner_thread(owner_name, is_reachable).await
         }
         Some(_) => [EPERM, ELOOP].contains(&errno),

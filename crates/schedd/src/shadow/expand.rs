@@ -16,7 +16,7 @@ const MAX_NEGOTIATOR_EXPRESSIONS: usize = 100;
 pub(super) fn expand_for_slot(job: &Ad, slot: &Ad, now: i64) -> Result<Ad, StopReason> {
     let mut added = Ad::builder();
     let mut room = MAX_BYTES;
-    let context = EvalContext::modest(now).my(job).target(slot);
+    let context = EvalContext::for_policy(now).my(job).target(slot);
     for attribute in job.iter() {
         let name = attribute.name();
         if !attribute.text().contains("$$(") || !is_written_by_user(name.as_str()) {
@@ -73,7 +73,7 @@ fn resolve(reference: &str, slot: &Ad, context: &EvalContext, now: i64, added: &
         return Some("$$".into());
     }
     let default = default.or(name.eq_ignore_ascii_case("CondorScratchDir").then_some(SCRATCH_MARKER));
-    let value = match (EvalContext::modest(now).my(slot).attribute(&Name::new(name)), default) {
+    let value = match (EvalContext::for_policy(now).my(slot).attribute(&Name::new(name)), default) {
         (Value::Undefined | Value::Error, Some(default)) => Value::from(default),
         (Value::Undefined, None) if slot.attribute(name).is_none() => return None,
         (Value::Str(text), _) => Value::from(text.replace(char::is_control, " ")),

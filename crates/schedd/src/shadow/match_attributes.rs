@@ -25,14 +25,17 @@ pub(super) fn record_match(claim: &ScheddClaim, job: &mut JobAdEdit, settings: &
         .set(attr::LAST_JOB_LEASE_RENEWAL, job.now)
         .set(attr::JOB_CURRENT_RECONNECT_ATTEMPT, Value::Undefined);
     if let Some(socket) = claim.startd.sockets().first() {
-        job.ad.set(attr::STARTD_PRINCIPAL, format!("{}/{}", eyrie_security::WORKER, socket.ip()));
+        job.ad.set(attr::STARTD_PRINCIPAL, format!("{}/{}", eyrie_security::EXECUTE_SIDE_USER, socket.ip()));
     }
     if let Some(pool) = slot.attribute(attr::REMOTE_POOL) {
         job.ad.copy(attr::REMOTE_POOL, pool);
     }
     record_resources(slot, job);
     for name in MachineAttrs::of(job.old, settings).names {
-        job.ad.set(&format!("MachineAttr{name}0"), EvalContext::modest(job.now).my(slot).attribute(&Name::new(&name)));
+        job.ad.set(
+            &format!("MachineAttr{name}0"),
+            EvalContext::for_policy(job.now).my(slot).attribute(&Name::new(&name)),
+        );
     }
 }
 
@@ -45,7 +48,7 @@ fn record_resources(slot: &Ad, job: &mut JobAdEdit) {
         // A request that is an expression of the job's usage is frozen for this run. Otherwise it would keep pace with
         // the usage, and no policy could catch an overrun.
         if let Some(request) = job.old.attribute(&format!("Request{name}")).filter(|request| request.expr().is_some()) {
-            let amount = EvalContext::modest(job.now).my(job.old).target(slot).attribute(request.name());
+            let amount = EvalContext::for_policy(job.now).my(job.old).target(slot).attribute(request.name());
             if amount.as_real().is_some() {
                 job.ad.set(&format!("{RUN_PREFIX}Request{name}"), amount);
             }

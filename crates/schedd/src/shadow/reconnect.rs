@@ -7,7 +7,7 @@ use eyrie_classad::{Ad, Value};
 use eyrie_daemon::ProbeResult;
 use eyrie_host::{Instant, now};
 use eyrie_job::{HoldCode, StopReason, UserLogEvent, attr, evaluated_int};
-use eyrie_queue::{JobEvent, RunEnd, StopMode};
+use eyrie_queue::{JobEvent, JobStopMode, RunEnd};
 use eyrie_wire::{Stream, WireError};
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info};
@@ -70,7 +70,7 @@ impl Shadow<'_> {
         }
         if !self.is_job_wanted() {
             // Releasing the claim ends the job too.
-            self.stop_sent = Some(StopMode::Fast);
+            self.stop_sent = Some(JobStopMode::Fast);
             return Err(RunEnd::vacated());
         }
         self.record_disconnection(&cause);
@@ -117,7 +117,7 @@ impl Shadow<'_> {
             }
             match self.probe_startd().await {
                 ProbeResult::Gone => return Err(ReconnectError::ConnectionRefused),
-                ProbeResult::TurnedAway | ProbeResult::Unlisted if cause.is_hang_up() => {
+                ProbeResult::TurnedAway | ProbeResult::NotRegistered if cause.is_hang_up() => {
                     if missing_since.get_or_insert_with(Instant::now).elapsed() >= MISSING_WORKER_TIMEOUT {
                         return Err(ReconnectError::WorkerMissing);
                     }
@@ -165,10 +165,10 @@ impl Shadow<'_> {
     /// Asks only the hosts that a dial to the startd goes to anyway.
     async fn probe_startd(&self) -> ProbeResult {
         let startd = &self.claim.startd;
-        let brokers = Vec::from_iter(startd.contacts().iter().flat_map(|contact| contact.broker.sockets()));
+        let brokers = Vec::from_iter(startd.ccb_contacts().iter().flat_map(|contact| contact.broker.sockets()));
         match startd.sockets().first() {
             Some(socket) => self.context.daemon.probe(startd, socket.ip(), &brokers).await,
-            None => ProbeResult::Nothing,
+            None => ProbeResult::Inconclusive,
         }
     }
 }

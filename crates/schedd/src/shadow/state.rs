@@ -7,7 +7,7 @@ use eyrie_classad::{Ad, AdBuilder, Name};
 use eyrie_daemon::Daemon;
 use eyrie_host::Instant;
 use eyrie_job::{JobId, JobStatus, StopReason, UserLogEvent, attr, view};
-use eyrie_queue::{StopMode, is_executing};
+use eyrie_queue::{JobStopMode, is_executing};
 use tokio::sync::{Semaphore, watch};
 
 use crate::claim::ScheddClaim;
@@ -35,9 +35,9 @@ pub(super) struct Shadow<'a> {
     pub(super) claim: &'a ScheddClaim,
     pub(super) id: JobId,
     /// How the queue wants the job stopped, if it does. It only ever becomes more urgent.
-    pub(super) stop_requested: watch::Receiver<Option<StopMode>>,
+    pub(super) stop_requested: watch::Receiver<Option<JobStopMode>>,
     /// How the startd has been told to stop the job, if it has.
-    pub(super) stop_sent: Option<StopMode>,
+    pub(super) stop_sent: Option<JobStopMode>,
     pub(super) transfer_key: TransferKey,
     /// Whether the job's program has begun.
     pub(super) is_executing: bool,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use eyrie_classad::Ad;
 use eyrie_host::{Instant, now};
 use eyrie_job::{JobId, StopReason, attr, evaluated_int};
-use eyrie_queue::{RunEnd, StopMode};
+use eyrie_queue::{JobStopMode, RunEnd};
 use eyrie_wire::{Stream, WireError};
 use tokio::sync::watch;
 use tokio::time::{sleep, sleep_until, timeout};
@@ -45,7 +45,7 @@ struct TransferFailureGrace {
 /// What a shadow that waits on its starter's connection is woken by.
 enum ShadowWakeup {
     Call,
-    StopRequested(StopMode),
+    StopRequested(JobStopMode),
     TransferFailed(StopReason),
 }
 
@@ -147,7 +147,7 @@ impl Shadow<'_> {
     }
 
     /// Tells the startd to stop the job. False if it cannot be reached.
-    async fn send_stop(&mut self, mode: StopMode) -> bool {
+    async fn send_stop(&mut self, mode: JobStopMode) -> bool {
         self.context.stop_throttle.wait_for_turn(self.context.settings.get().job_stop_rate).await;
         self.stop_sent = Some(mode);
         let outcome = self.claim.deactivate(mode).await;
@@ -160,9 +160,9 @@ impl Shadow<'_> {
 
 /// Waits for a request to stop that is more urgent than `sent`. `None` if the queue no longer has the job.
 async fn more_urgent_stop(
-    requested: &mut watch::Receiver<Option<StopMode>>,
-    sent: Option<StopMode>,
-) -> Option<StopMode> {
+    requested: &mut watch::Receiver<Option<JobStopMode>>,
+    sent: Option<JobStopMode>,
+) -> Option<JobStopMode> {
     *requested.wait_for(|mode| *mode > sent).await.ok()?
 }
 
@@ -203,9 +203,9 @@ fn graceful_stop_timeout(job: &Ad) -> Duration {
 }
 
 /// Returns when a job that is to stop has had its time.
-async fn stop_is_overdue(mut requested: watch::Receiver<Option<StopMode>>, graceful_timeout: Duration) {
+async fn stop_is_overdue(mut requested: watch::Receiver<Option<JobStopMode>>, graceful_timeout: Duration) {
     more_urgent_stop(&mut requested, None).await;
-    if timeout(graceful_timeout, more_urgent_stop(&mut requested, Some(StopMode::Graceful))).await.is_ok() {
+    if timeout(graceful_timeout, more_urgent_stop(&mut requested, Some(JobStopMode::Graceful))).await.is_ok() {
         sleep(FAST_STOP_TIMEOUT).await;
     }
 }
@@ -218,8 +218,8 @@ mod tests {
     async fn a_worker_has_a_deadline_only_once_its_job_is_to_stop() {
         for (mode, allowed) in [
             (None, None),
-            (Some(StopMode::Graceful), Some(GRACEFUL_STOP_TIMEOUT)),
-            (Some(StopMode::Fast), Some(FAST_STOP_TIMEOUT)),
+            (Some(JobStopMode::Graceful), Some(GRACEFUL_STOP_TIMEOUT)),
+            (Some(JobStopMode::Fast), Some(FAST_STOP_TIMEOUT)),
         ] {
             let (_sender, requested) = watch::channel(mode);
             let start = Instant::now();

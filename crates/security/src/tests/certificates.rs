@@ -85,7 +85,7 @@ fn a_certificate_is_mapped_and_a_proxy_stands_for_it_only_where_allowed() {
     std::fs::write(server.file("map"), "@include more\nSSL .* nobody").unwrap();
     std::fs::write(server.file("more"), "SSL ^/O=Pool/CN=ann$ ann").unwrap();
     server.reconfigure(&format!("{BY_SSL}CERTIFICATE_MAPFILE = $(ETC)/map\nAUTH_SSL_ALLOW_CLIENT_PROXY = true"));
-    assert!(server.security.settings().vault_paths().contains(&server.file("more")));
+    assert!(server.security.settings().key_reader_paths().contains(&server.file("more")));
     for proxies in [&[][..], &[inherits_all; 2]] {
         assert_eq!(call(&server.client(&server, proxies), &server, READ, None).unwrap().user(), "ann@test");
     }

@@ -100,7 +100,7 @@ fn a_new_map_file_ends_the_sessions_that_it_may_have_named() {
 #[test]
 fn the_sessions_of_the_family_and_of_capabilities_are_not_saved() {
     let mut server = SecuredHost::new("");
-    server.security.join_family(&ClaimId::parse(&found_family().unwrap()).unwrap()).unwrap();
+    server.security.join_family(&ClaimId::parse(&new_family_session().unwrap()).unwrap()).unwrap();
     server.security.admin_capability(&Address::of(socket(), &[]), &NopCommands, 60).unwrap();
     assert_eq!(server.security.session_count(), 2);
     assert_eq!((server.restart("", || NOW).as_str(), server.security.session_count()), ("", 0));

@@ -127,7 +127,7 @@ fn claim_ad(slot: &Slot) -> Option<Ad> {
 fn meets_requirements(query: &Ad, ad: &Ad) -> bool {
     let Some(requirements) = query.attribute("Requirements") else { return true };
     match requirements.expr() {
-        Some(expr) => expr.eval(&EvalContext::modest(now()).my(ad)).is_true(),
+        Some(expr) => expr.eval(&EvalContext::for_policy(now()).my(ad)).is_true(),
         None => requirements.text().eq_ignore_ascii_case("true"),
     }
 }

@@ -69,7 +69,7 @@ impl Machine {
         // A claim id works once, whatever comes of the request.
         let claim_id = self.renew_claim_id(id).ok_or(ClaimRefusal::SlotGone)?;
 
-        let context = EvalContext::modest(now).my(&slot_ad).target(&request.job);
+        let context = EvalContext::for_policy(now).my(&slot_ad).target(&request.job);
         if !context.attribute(&Name::new("Requirements")).is_true() {
             let unmet = first_unmet(&slot_ad, &request.job, now).unwrap_or(UnmetRequirement::SlotClosed);
             return Err(ClaimRefusal::Requirements(id, unmet));
@@ -199,7 +199,7 @@ impl Machine {
 
     /// How much of each resource a dynamic slot for this job gets, after `MODIFY_REQUEST_EXPR_REQUEST<name>`.
     fn requested_amounts(&self, slot_ad: &Ad, free: &Resources, job: &Ad) -> Vec<i64> {
-        let context = EvalContext::modest(self.now).my(job).target(slot_ad);
+        let context = EvalContext::for_policy(self.now).my(job).target(slot_ad);
         let mut amounts = Vec::with_capacity(free.all.len());
         for (index, resource) in free.all.iter().enumerate() {
             let least = if index < STANDARD_RESOURCES.len() { 1 } else { 0 };

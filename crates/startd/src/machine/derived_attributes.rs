@@ -15,7 +15,7 @@ impl Machine {
         let ad = self.slot_ad(id);
         let Some(slot) = self.slots.get_mut(&id) else { return };
         for name in &self.settings.latch_names {
-            let value = EvalContext::modest(self.now).my(&ad).attribute(&Name::new(name)).as_int();
+            let value = EvalContext::for_policy(self.now).my(&ad).attribute(&Name::new(name)).as_int();
             if slot.latches.get(name).and_then(|latch| latch.value) != value {
                 slot.latches.insert(name.clone(), Latch { value, changed_at: self.now });
             }

@@ -26,7 +26,7 @@ impl Machine {
         }
         if let Some(check) = check {
             for &id in self.slots.keys() {
-                if !check.eval(&EvalContext::modest(self.now).my(&self.slot_ad(id))).is_true() {
+                if !check.eval(&EvalContext::for_policy(self.now).my(&self.slot_ad(id))).is_true() {
                     return Err(DrainError::CheckFailed(id));
                 }
             }

@@ -55,7 +55,7 @@ impl Machine {
         let policy = &slot.config.policy;
         let slot_ad = self.slot_ad(id);
         let scope = policy.scope(&slot_ad);
-        let without_job = EvalContext::modest(self.now).my(&scope);
+        let without_job = EvalContext::for_policy(self.now).my(&scope);
         let with_job = without_job.target(&claim.request.job);
 
         let age = self.now - claim.began_at;
@@ -130,7 +130,7 @@ impl Machine {
         }
         let policy = &slot.config.policy;
         let slot_ad = self.slot_ad(id);
-        let is_owner = is_true(&policy.is_owner, &EvalContext::modest(self.now).my(&policy.scope(&slot_ad)));
+        let is_owner = is_true(&policy.is_owner, &EvalContext::for_policy(self.now).my(&policy.scope(&slot_ad)));
         if is_owner { SlotState::Owner } else { SlotState::Unclaimed }
     }
 }

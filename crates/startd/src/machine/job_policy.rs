@@ -22,7 +22,7 @@ impl Machine {
         let usage = activation.usage.borrow().clone();
         let job = AdOverlay { above: &usage, below: job };
         let scope = policy.scope(&slot_ad);
-        let context = EvalContext::modest(now).my(&scope).target(&job);
+        let context = EvalContext::for_policy(now).my(&scope).target(&job);
 
         // A job that `WANT_SUSPEND` is true of can be preempted only once it is suspended.
         let wants_suspend = policy.want_suspend.is_true(&context);
@@ -89,7 +89,7 @@ impl Machine {
 /// The retirement and vacate times of a job that has run for so many seconds. A job may ask for less than its slot grants.
 pub(super) fn time_to_leave(slot: &dyn EvalScope, job: &dyn EvalScope, has_run_for: i64, now: i64) -> TimeToLeave {
     let seconds =
-        |my, target, name| EvalContext::modest(now).my(my).target(target).attribute(&Name::new(name)).as_int();
+        |my, target, name| EvalContext::for_policy(now).my(my).target(target).attribute(&Name::new(name)).as_int();
     let granted = |name| seconds(slot, job, name).unwrap_or(0).clamp(0, 1 << 40);
     let asked = |name| seconds(job, slot, name).map(|seconds: i64| seconds.max(0));
     let retirement = granted("MaxJobRetirementTime").min(asked(attr::MAX_JOB_RETIREMENT_TIME).unwrap_or(i64::MAX));

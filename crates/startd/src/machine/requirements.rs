@@ -14,7 +14,7 @@ pub(crate) enum UnmetRequirement {
 
 /// Returns the first of the slot's conditions that the job does not meet.
 pub(super) fn first_unmet(slot: &Ad, job: &Ad, now: i64) -> Option<UnmetRequirement> {
-    let is_true = |name| EvalContext::modest(now).my(slot).target(job).attribute(&Name::new(name)).is_true();
+    let is_true = |name| EvalContext::for_policy(now).my(slot).target(job).attribute(&Name::new(name)).is_true();
     if let Some(fault) = slot.string("EyrieScratchFault")
         && !is_true("EyrieScratchTakesJob")
     {

@@ -10,7 +10,7 @@ use eyrie_exec::{
     CgroupLimits, EVICTION_WINDOW, GpuDevices, Isolation, IsolationAbilities, own_environment, parse_path_list,
 };
 use eyrie_host::now;
-use eyrie_os_user::can_switch;
+use eyrie_os_user::can_switch_ids;
 
 use super::resource_variables::ResourceVariables;
 use crate::resources::{Resources, SlotResource};
@@ -80,7 +80,7 @@ impl ProgramSettings {
         let fs_local_dir = config.optional::<PathBuf>("FS_LOCAL_DIR")?.unwrap_or("/tmp".into());
         let isolation = read_isolation(config, wrapper.clone())?;
         let isolates_all = config.optional::<bool>("EYRIE_ISOLATE_JOBS")?;
-        let isolates_remote = flag("EYRIE_ISOLATE_REMOTE_JOBS", !can_switch() && !shares_files_with_jobs(config)?)?;
+        let isolates_remote = flag("EYRIE_ISOLATE_REMOTE_JOBS", !can_switch_ids() && !shares_files_with_jobs(config)?)?;
         let hides_gpus = flag(STARTER_HIDE_GPU_DEVICES, true)?;
         let memory_usage_metric = config.optional("MEMORY_USAGE_METRIC")?;
         let cpu_overrun_time = config.optional("EYRIE_CPU_OVERRUN_TIME")?.unwrap_or(DEFAULT_CPU_OVERRUN_TIME);
@@ -176,7 +176,9 @@ impl ProgramSettings {
     pub(crate) fn mount_under_scratch(&self, job: &Ad) -> Option<Vec<PathBuf>> {
         match &self.mount_under_scratch {
             MountUnderScratch::Fixed(folders) => Some(folders.clone()),
-            MountUnderScratch::OfJob(expr) => real_folders(expr.eval(&EvalContext::modest(now()).my(job)).as_str()?),
+            MountUnderScratch::OfJob(expr) => {
+                real_folders(expr.eval(&EvalContext::for_policy(now()).my(job)).as_str()?)
+            }
         }
     }
 
@@ -214,7 +216,7 @@ impl MemoryLimitPolicy {
 }
 
 fn eval_number(expr: &Expr, my: &Ad, target: &Ad) -> Option<i64> {
-    let value = expr.eval(&EvalContext::modest(now()).my(my).target(target));
+    let value = expr.eval(&EvalContext::for_policy(now()).my(my).target(target));
     value.as_int().or(value.as_real().map(|real| real as i64))
 }
 
@@ -267,7 +269,7 @@ mod tests {
     #[test]
     fn remote_jobs_are_isolated_without_root_unless_the_config_shares_files_with_them() {
         for (text, expected) in [
-            ("", (false, !can_switch())),
+            ("", (false, !can_switch_ids())),
             ("FILESYSTEM_DOMAIN = site.example", (false, false)),
             ("USER_JOB_WRAPPER = /bin/sh", (false, false)),
             ("EYRIE_ISOLATE_REMOTE_JOBS = false", (false, false)),

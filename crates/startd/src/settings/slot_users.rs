@@ -58,7 +58,7 @@ impl SlotUsers {
             && self.named_user(id).is_none()
         {
             let uid = numbered_uid(first_uid, id).ok_or(SlotUserError::NoUid(id))?;
-            return Ok(Arc::new(OsUser::bare(uid, uid)));
+            return Ok(Arc::new(OsUser::from_ids(uid, uid)));
         }
         Ok(users.look_up(&self.name_for(id)).await?)
     }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use eyrie_classad::text_from_os;
 use eyrie_exec::{FilesystemView, LaunchError, LaunchSpec, LaunchStep, SharedUser, scratch};
 use eyrie_job::{HoldCode, StopReason, attr};
-use eyrie_os_user::{can_switch, on_owner_thread};
+use eyrie_os_user::{can_switch_ids, on_owner_thread};
 
 use super::environment::job_environment;
 use super::sandbox::JobSandbox;
@@ -35,7 +35,7 @@ pub(super) fn filesystem_view(sandbox: &JobSandbox<'_>) -> FilesystemView {
     let starter = sandbox.starter;
     let settings = starter.program_settings();
     let isolation = starter.isolation();
-    let is_apart_from_startd = can_switch() || isolation.is_some();
+    let is_apart_from_startd = can_switch_ids() || isolation.is_some();
     // A job that is the startd's own user, on a shared file system, expects to see what that user does.
     let has_private_folders = is_apart_from_startd || sandbox.transfers_files();
     // HTCondor gives a job of the startd's own user no private folders at all, so its tools can authenticate by FS.
@@ -75,7 +75,7 @@ pub(super) async fn kept_working_folder(
     let path = folder.clone();
     let account = sandbox.user.account.clone();
     let find = move || {
-        account.act(|| {
+        account.with_rights(|| {
             let real = path.canonicalize()?;
             std::io::Result::Ok((real.metadata()?.uid(), real))
         })

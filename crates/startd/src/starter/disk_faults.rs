@@ -7,7 +7,7 @@ use eyrie_classad::Ad;
 use eyrie_exec::{DiskError, DiskStatus, WriteProbe, scratch};
 use eyrie_host::spawn_blocking;
 use eyrie_job::{HoldCode, StopReason, attr};
-use eyrie_os_user::{OsUser, can_switch};
+use eyrie_os_user::{OsUser, can_switch_ids};
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::{RecvError, TryRecvError};
 
@@ -109,7 +109,7 @@ pub(super) async fn report_fault(starter: &Starter, job: &Ad, account: &Arc<OsUs
     let owner = job.string(attr::OWNER).unwrap_or_default();
     let mut barred = BarredJobs::Everyone;
     if let DiskError::OverQuota(uid) = fault
-        && can_switch()
+        && can_switch_ids()
         && starter.services.users.look_up(&owner).await.is_ok_and(|owner| owner.uid == uid)
     {
         barred = BarredJobs::Owner(owner.into_owned());

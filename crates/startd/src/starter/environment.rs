@@ -6,7 +6,7 @@ use std::path::Path;
 use eyrie_classad::{path_from_text, text_from_os};
 use eyrie_exec::FilesystemView;
 use eyrie_job::{HoldCode, StopReason, attr};
-use eyrie_os_user::can_switch;
+use eyrie_os_user::can_switch_ids;
 
 use super::ad_files::{JOB_AD_FILE, MACHINE_AD_FILE};
 use super::sandbox::JobSandbox;
@@ -64,7 +64,7 @@ fn add_starters_variables(sandbox: &JobSandbox<'_>, view: &FilesystemView, varia
         set_path(name, scratch);
     }
     let tmp = Path::new("/tmp");
-    let uses_private_tmp = can_switch()
+    let uses_private_tmp = can_switch_ids()
         && starter.services.launcher.has_mounts()
         && view.isolation.is_none()
         && view.private.iter().any(|folder| folder == tmp);

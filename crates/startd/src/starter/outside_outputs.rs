@@ -39,15 +39,15 @@ pub(super) async fn list_outputs(
     occasion: OutputOccasion,
 ) -> Result<OutputSet, StopReason> {
     let outputs = transfer.list_outputs(catalog, occasion).await;
-    if outputs.borrowed.is_empty() {
+    if outputs.outside_outputs.is_empty() {
         return Ok(outputs);
     }
     let mut are_all_copied = true;
-    for batch in outputs.borrowed.chunks(COPIES_PER_PROCESS) {
+    for batch in outputs.outside_outputs.chunks(COPIES_PER_PROCESS) {
         are_all_copied &= Box::pin(copy_as_job(sandbox, batch)).await?;
     }
     let mut outputs = transfer.list_outputs(catalog, occasion).await;
-    if !are_all_copied && let Some(lost) = outputs.borrowed.iter().find(|output| output.is_named) {
+    if !are_all_copied && let Some(lost) = outputs.outside_outputs.iter().find(|output| output.is_named) {
         let path = lost.path.display();
         outputs.fail(format!("cannot copy what {path} leads to; have the job copy it into its scratch folder"));
     }

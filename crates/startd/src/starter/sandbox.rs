@@ -82,6 +82,6 @@ impl JobSandbox<'_> {
         work: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let account = self.user.account.clone();
-        eyrie_host::spawn_blocking(move || account.act(work)?).await?
+        eyrie_host::spawn_blocking(move || account.with_rights(work)?).await?
     }
 }

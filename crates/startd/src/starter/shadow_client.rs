@@ -147,6 +147,6 @@ impl ShadowClient {
 
 /// The reason for which a job stops after a transfer with its shadow has failed.
 pub(super) fn transfer_failure(failure: TransferFailure) -> StopReason {
-    let code = if failure.try_again { HoldCode::JOB_SHOULD_REQUEUE } else { HoldCode(failure.code) };
+    let code = if failure.try_again { HoldCode::JOB_SHOULD_REQUEUE } else { failure.code };
     StopReason::new(code, failure.reason).with_subcode(failure.subcode)
 }

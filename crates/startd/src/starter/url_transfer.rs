@@ -12,7 +12,7 @@ use eyrie_exec::{JobProcess, LaunchSpec, ProcessUsage, ProgramExit, Signal, job_
 use eyrie_job::{HoldCode, StopReason};
 use eyrie_transfer::TransferUrl;
 use eyrie_urls::http::CA_VARIABLES;
-use eyrie_urls::{PluginReport, PluginRequest, PluginVerdict, judge, redact, without_secrets};
+use eyrie_urls::{PluginReport, PluginRequest, PluginVerdict, judge_reports, redact, without_secrets};
 use rustix::io::Errno;
 
 use super::confinement::{confined_launch, launch_failure};
@@ -98,7 +98,8 @@ impl PluginInvocation<'_> {
                 .await);
         }
         // A plugin that traps a signal may exit with 0 and half a file.
-        let wait = exit.doubt(self.sandbox.starter.program_settings().eviction_window, &ProcessUsage::default());
+        let wait =
+            exit.eviction_wait(self.sandbox.starter.program_settings().eviction_window, &ProcessUsage::default());
         match process.outside_signal_within(wait).await {
             Some(signal) => Err(evict_for_signal(self.sandbox, signal)),
             None => Ok(()),
@@ -232,7 +233,7 @@ fn find_failure(
 ) -> Option<PluginFailure> {
     let url = |index: usize| without_secrets(&requests[index].url);
     let unreported = |index| format!("{plugin} ended with {status}, and reported no result for {}", url(index));
-    let details = match judge(requests, reports) {
+    let details = match judge_reports(requests, reports) {
         PluginVerdict::AllMoved if status.success() => return None,
         PluginVerdict::AllMoved => format!("{plugin} ended with {status}"),
         PluginVerdict::NoReports => {

@@ -105,7 +105,7 @@ impl UsageMeter {
         let read = move || {
             let resident = cgroup.as_ref().and_then(|cgroup| cgroup.memory_peak_kib(&usage)).unwrap_or(0);
             let oom_kill = cgroup.and_then(|cgroup| cgroup.oom_kill());
-            let disk = account.act(|| read_disk(&folder)).ok();
+            let disk = account.with_rights(|| read_disk(&folder)).ok();
             (resident, UsageReading { oom_kill, disk, ..UsageReading::default() })
         };
         let (resident, reading) = spawn_blocking(read).await.unwrap_or_default();

@@ -50,7 +50,7 @@ impl SimulatedWorkers {
         let serial = core.worker * (self.plan.cores_each + 1) + core.index;
         let id = format!("{address}#{}#{serial}#{SESSION}{}{serial:016x}", self.epoch, self.secret);
         if let Some(session) = ClaimId::parse(&id) {
-            self.security.expect_worker(&session)?;
+            self.security.accept_claim_session(&session)?;
         }
         self.claims.lock().insert(core, SimulatedClaimState::Offered);
         Ok(id)
@@ -101,7 +101,7 @@ impl SimulatedWorkers {
             Command::RELEASE_CLAIM => {
                 self.advance(core, SimulatedClaimState::Spent, SimulatedClaimState::Released)?;
                 if let Some(session) = ClaimId::parse(&id) {
-                    self.security.dismiss_worker(&session);
+                    self.security.remove_claim_session(&session);
                 }
                 self.counts.lock().released += 1;
                 return Ok(None);
@@ -119,7 +119,7 @@ impl SimulatedWorkers {
         if stream.receive().await?.command()? != Command::SHARED_PORT_CONNECT {
             return Err(SwarmError::Unexpected("did not ask the shared port for a startd"));
         }
-        stream.start_afresh();
+        stream.reset_protection();
         let mut first = stream.receive().await?;
         let socket = (Ipv4Addr::LOCALHOST, self.address.port()).into();
         let us = LocalEndpoint { socket, sock: None, address: &self.address, is_relayed: false };

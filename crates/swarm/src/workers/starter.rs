@@ -7,7 +7,7 @@ use eyrie_host::now;
 use eyrie_job::JobId;
 use eyrie_job::starter_call::{JobExitReason, ShadowReply, StarterCall};
 use eyrie_security::{ClaimId, DialTarget};
-use eyrie_transfer::{TransferFailure, worker};
+use eyrie_transfer::{TransferFailure, simulated_worker};
 use eyrie_wire::{Address, Command, Stream, VERSION};
 
 use super::SimulatedWorkers;
@@ -68,7 +68,7 @@ impl SimulatedWorkers {
             key,
         };
         let mut transfer = self.open(&files, Command::FILETRANS_UPLOAD).await?;
-        let moved = worker::discard_inputs(&mut transfer).await.map_err(failed)?;
+        let moved = simulated_worker::discard_inputs(&mut transfer).await.map_err(failed)?;
         drop(transfer);
 
         call(stream, StarterCall::BeginExecution).await?;
@@ -85,7 +85,7 @@ impl SimulatedWorkers {
         call(stream, StarterCall::JobTermination(report.clone())).await?;
         let mut transfer = self.open(files, Command::FILETRANS_DOWNLOAD).await?;
         let outputs = [("_condor_stdout", Self::OUTPUT.as_bytes()), ("_condor_stderr", &[])];
-        worker::send_outputs(&mut transfer, &outputs).await.map_err(failed)?;
+        simulated_worker::send_outputs(&mut transfer, &outputs).await.map_err(failed)?;
         drop(transfer);
         self.advance(core, SimulatedClaimState::Busy, SimulatedClaimState::Spent)?;
         call(stream, StarterCall::JobExit { wait_status: 0, reason: JobExitReason::EXITED, report }).await?;

@@ -68,7 +68,7 @@ async fn a_worker_may_take_hours_to_store_a_file_at_a_url() {
     let moved = stored("Result = 0").await.unwrap();
     assert_eq!((moved.urls, moved.peer_stats.to_string().trim()), (1, "HttpsSizeBytes = 5"));
     let failure = stored("Result = 1\nErrorString = \"403\"").await.unwrap_err();
-    assert!(failure.code == 12 && !failure.try_again && failure.reason.ends_with("403"), "{failure:?}");
+    assert!(failure.code.0 == 12 && !failure.try_again && failure.reason.ends_with("403"), "{failure:?}");
 }
 
 #[tokio::test(start_paused = true)]

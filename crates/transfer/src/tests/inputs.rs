@@ -88,7 +88,7 @@ async fn a_missing_input_holds_the_job_and_the_worker_hears_why() {
     let details = format!("reading from file {}: (errno 2) No such file or directory", job.path("home/gone").display());
     let place = "access point ap while sending files to execution point slot1@ep";
     assert_eq!(failure.reason, format!("Transfer input files failure at {place}. Details: {details}"));
-    assert_eq!((failure.code, failure.subcode, failure.try_again), (13, 2, false));
+    assert_eq!((failure.code.0, failure.subcode, failure.try_again), (13, 2, false));
     assert_eq!((heard.code.0, heard.subcode, heard.try_again, heard.detail), (13, 2, false, details));
 }
 
@@ -113,7 +113,7 @@ async fn what_cannot_be_sent_holds_the_job() {
         job.link("home/link", "gone");
         let (sent, got) = job.inputs().await;
         let failure = sent.unwrap_err();
-        assert!(failure.code == code && !failure.try_again && failure.reason.contains(words), "{lines}: {failure:?}");
+        assert!(failure.code.0 == code && !failure.try_again && failure.reason.contains(words), "{lines}: {failure:?}");
         assert!(got.items.is_empty() && got.fault.is_some());
     }
 }
@@ -174,8 +174,10 @@ async fn a_small_job_changes_thread_once_each_way_and_runs_in_a_task() {
         (told, near.timeout())
     });
     let worker = tokio::spawn(async move {
-        assert_eq!(worker::discard_inputs(&mut far).await.unwrap().bytes, 10);
-        worker::send_outputs(&mut far, &[("_condor_stdout", b"hello"), ("_condor_stderr", b"")]).await.unwrap();
+        assert_eq!(simulated_worker::discard_inputs(&mut far).await.unwrap().bytes, 10);
+        simulated_worker::send_outputs(&mut far, &[("_condor_stdout", b"hello"), ("_condor_stderr", b"")])
+            .await
+            .unwrap();
     });
     worker.await.unwrap();
     assert_eq!(schedd.await.unwrap(), (vec![TransferProgress::Started; 2], STREAM_TIMEOUT));

@@ -123,7 +123,7 @@ async fn only_the_allowed_folders_are_read_and_written() {
         job.set(&format!("TransferInput = {list:?}\nLimitDirectoryAccess = \"/\""));
         let sent = job.inputs().await.0;
         assert_eq!(
-            sent.err().map(|failure| (failure.code, failure.subcode)),
+            sent.err().map(|failure| (failure.code.0, failure.subcode)),
             (!is_allowed).then_some((13, 13)),
             "{list}"
         );
@@ -155,7 +155,7 @@ async fn a_worker_cannot_have_us_fetch_a_url() {
 async fn too_much_output_holds_the_job() {
     let job = TestJob::new("MaxTransferOutputMB = 1");
     let (here, there) = job.outputs(true, pieces(&[("a", &text(1 << 20)), ("b", "x")])).await;
-    assert!(here.is_err_and(|failure| failure.code == 33 && !failure.try_again));
+    assert!(here.is_err_and(|failure| failure.code.0 == 33 && !failure.try_again));
     assert_eq!((there.unwrap_err().code.0, job.tree("home")), (33, vec!["a".into()]));
 }
 
@@ -166,6 +166,6 @@ async fn a_workers_failure_is_passed_on_but_it_picks_neither_the_code_nor_a_seco
     let failure = job.outputs(true, ScriptedSource(pieces(&[("a", "a")]), Err(fault))).await.0.unwrap_err();
     let start = "Transfer output files failure at execution point slot1@ep while sending files to access point ap";
     assert!(failure.reason.starts_with(start) && !failure.reason.contains('\n') && failure.reason.len() < 2200);
-    assert_eq!((failure.code, failure.subcode, failure.try_again, failure.moved.files), (12, 2, false, 1));
+    assert_eq!((failure.code.0, failure.subcode, failure.try_again, failure.totals.files), (12, 2, false, 1));
     assert_eq!(job.read("home/a"), "a");
 }

@@ -50,8 +50,8 @@ async fn a_peer_is_kept_alive_through_hours_in_the_queue() {
         };
         let worker = async {
             match direction {
-                Upload => worker::discard_inputs(&mut far).await,
-                Download => worker::send_outputs(&mut far, &[("out", b"x")]).await,
+                Upload => simulated_worker::discard_inputs(&mut far).await,
+                Download => simulated_worker::send_outputs(&mut far, &[("out", b"x")]).await,
             }
         };
         let wait = async {
@@ -72,8 +72,9 @@ async fn a_peer_that_hangs_up_leaves_the_queue_at_once() {
     let (mut near, mut far) = pair(true);
     let _ahead = queue.join(Download, "other", 1);
     let start = eyrie_host::Instant::now();
-    let worker =
-        async move { tokio::time::timeout(STREAM_TIMEOUT, worker::send_outputs(&mut far, &[("a", b"x")])).await };
+    let worker = async move {
+        tokio::time::timeout(STREAM_TIMEOUT, simulated_worker::send_outputs(&mut far, &[("a", b"x")])).await
+    };
     let sandbox = job.sandbox();
     let mut ignore = drop;
     let failure = tokio::join!(sandbox.receive_outputs(&mut near, terms(&queue, &mut ignore)), worker).0.unwrap_err();

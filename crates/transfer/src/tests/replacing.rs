@@ -36,7 +36,7 @@ async fn a_transfer_that_breaks_changes_no_file_and_leaves_none() {
         far.flush().await.unwrap();
     };
     let failure = tokio::join!(sandbox.receive_outputs(&mut near, terms(&queue, &mut ignore)), lose).0.unwrap_err();
-    assert!(failure.try_again && failure.moved.bytes > CHUNK_SIZE as u64);
+    assert!(failure.try_again && failure.totals.bytes > CHUNK_SIZE as u64);
     assert_untouched(&job);
 }
 

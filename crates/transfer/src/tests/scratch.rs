@@ -29,7 +29,7 @@ async fn what_lies_outside_the_scratch_folder_is_sent_only_as_a_copy_that_the_jo
     run.finish(OutputOccasion::Exit).await.unwrap();
     assert!(job.tree("home").is_empty());
 
-    let borrowed = run.scratch.list_outputs(&run.catalog, OutputOccasion::Exit).await.borrowed;
+    let borrowed = run.scratch.list_outputs(&run.catalog, OutputOccasion::Exit).await.outside_outputs;
     let [OutsideOutput { path, copy, is_named: false }] = &borrowed[..] else { panic!("one file was expected") };
     assert_eq!(*path, job.path("scratch/reference"));
     fs::create_dir(copy.parent().unwrap()).unwrap();

@@ -26,7 +26,7 @@ async fn a_checkpoint_that_fails_changes_nothing() {
     let reported =
         ScriptedSource(pieces(&[("state", "2")]), Err(TransferError::new(HoldCode(13), 2, "no second file".into())));
     for script in [reported, pieces(&[("state", "2"), ("log", "forged")]).into()] {
-        assert!(job.outputs(false, script).await.0.unwrap_err().moved.intermediate);
+        assert!(job.outputs(false, script).await.0.unwrap_err().totals.intermediate);
         assert_eq!((job.tree("spool"), job.read("spool/state")), (vec!["state".into()], "1".into()));
     }
 }
@@ -51,7 +51,7 @@ async fn spooled_inputs_are_bounded_by_the_jobs_limit_and_by_the_room_in_the_spo
     let script = pieces(&[("a", "a"), ("b", &text(1 << 20))]).into();
     let received =
         tokio::join!(sandbox.receive_spooled(&mut near, terms(&queue, &mut ignore)), play(far, false, script));
-    assert!(received.0.is_err_and(|failure| failure.code == 32 && failure.reason.contains("max_transfer_input_mb")));
+    assert!(received.0.is_err_and(|failure| failure.code.0 == 32 && failure.reason.contains("max_transfer_input_mb")));
     assert!(job.tree("spool").is_empty());
 
     let owner = crate::owner::FileOwner { name: "".into(), rights: job.rights.clone() };

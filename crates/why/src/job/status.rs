@@ -3,7 +3,7 @@
 use eyrie_classad::Ad;
 use eyrie_job::{JobStatus, Universe, attr};
 
-use crate::{JobOrCluster, JobReport, Reason};
+use crate::{JobOrCluster, JobReport, WaitReason};
 use eyrie_incidents::excerpt;
 
 /// What the job's own ad explains. `None` if it waits for a match.
@@ -12,26 +12,35 @@ pub fn explain_status(id: JobOrCluster, job: &Ad, now: i64) -> Option<JobReport>
         job.string(name).map_or(String::new(), |text| format!("{lead}{}", excerpt(text.trim_end_matches('.'), 1000)))
     };
     let (reason, explanation) = match JobStatus::of(job) {
-        Some(JobStatus::Running) => (Reason::Running, format!("It is running{}.", detail(" on ", "RemoteHost"))),
-        Some(JobStatus::Removed) => (Reason::Removed, format!("It was removed{}.", detail(": ", attr::REMOVE_REASON))),
-        Some(JobStatus::Completed) => (Reason::Completed, format!("It has completed{}.", ending(job))),
-        Some(JobStatus::Held) => {
-            (Reason::Held, format!("It is held{}. condor_release lets it run.", detail(": ", "HoldReason")))
+        Some(JobStatus::Running) => (WaitReason::Running, format!("It is running{}.", detail(" on ", "RemoteHost"))),
+        Some(JobStatus::Removed) => {
+            (WaitReason::Removed, format!("It was removed{}.", detail(": ", attr::REMOVE_REASON)))
         }
-        Some(JobStatus::TransferringOutput) => (Reason::Running, "It has run, and is sending back its output.".into()),
-        Some(JobStatus::Suspended) => (Reason::Running, format!("It is suspended{}.", detail(" on ", "RemoteHost"))),
+        Some(JobStatus::Completed) => (WaitReason::Completed, format!("It has completed{}.", ending(job))),
+        Some(JobStatus::Held) => {
+            (WaitReason::Held, format!("It is held{}. condor_release lets it run.", detail(": ", "HoldReason")))
+        }
+        Some(JobStatus::TransferringOutput) => {
+            (WaitReason::Running, "It has run, and is sending back its output.".into())
+        }
+        Some(JobStatus::Suspended) => {
+            (WaitReason::Running, format!("It is suspended{}.", detail(" on ", "RemoteHost")))
+        }
         Some(JobStatus::Idle) | None => {
             if let Some(universe) = unmatched_universe(job) {
                 let problem = detail(": ", "EyrieCloudProblem");
                 let problem = if problem.is_empty() { "; see its log" } else { &problem };
                 let universe = universe.name();
                 (
-                    Reason::NotNegotiated,
+                    WaitReason::NotNegotiated,
                     format!("The schedd starts jobs of the {universe} universe without the negotiator{problem}."),
                 )
             } else if let Some(end) = job.int(attr::JOB_COOL_DOWN_EXPIRATION).filter(|&end| end > now) {
                 let left = end.saturating_sub(now);
-                (Reason::CoolingDown, format!("After its last attempt, the schedd keeps it back for {left} s more."))
+                (
+                    WaitReason::CoolingDown,
+                    format!("After its last attempt, the schedd keeps it back for {left} s more."),
+                )
             } else {
                 return near_site_wait(id, job, now);
             }
@@ -47,7 +56,7 @@ fn near_site_wait(id: JobOrCluster, job: &Ad, now: i64) -> Option<JobReport> {
         jiff::Timestamp::from_second(until).ok()?,
         until - now
     );
-    Some(JobReport { until: Some(until), ..JobReport::new(id, Reason::NearSiteWait, explanation) })
+    Some(JobReport { until: Some(until), ..JobReport::new(id, WaitReason::NearSiteWait, explanation) })
 }
 
 fn ending(job: &Ad) -> String {

@@ -4,10 +4,10 @@ use eyrie_classad::{Ad, Expr};
 
 use super::JobContext;
 use crate::report::counted;
-use crate::{JobOrCluster, JobReport, MatchObstacle, PoolView, Reason, ScheddContact, SlotCounts, SubmitterView};
+use crate::{JobOrCluster, JobReport, MatchObstacle, PoolView, ScheddContact, SlotCounts, SubmitterView, WaitReason};
 use eyrie_incidents::excerpt;
 
-type ReasonAndText = (Reason, String);
+type ReasonAndText = (WaitReason, String);
 
 /// Picks the reason. `excluded_by` is `NEGOTIATOR_JOB_CONSTRAINT`, if that is not true for the job.
 pub(super) fn give(
@@ -25,16 +25,16 @@ pub(super) fn give(
         }
         (_, Some(constraint)) => {
             let constraint = excerpt(constraint, 300);
-            (Reason::JobConstraint, format!("NEGOTIATOR_JOB_CONSTRAINT is not true of it: {constraint}"))
+            (WaitReason::JobConstraint, format!("NEGOTIATOR_JOB_CONSTRAINT is not true of it: {constraint}"))
         }
         (None, None) => {
             let explanation = "The negotiator has yet to see a submitter ad that counts this job. If that lasts, check \
                                with condor_status -submitters that the schedd reports to this pool.";
-            (Reason::NotYetConsidered, explanation.into())
+            (WaitReason::NotYetConsidered, explanation.into())
         }
     };
     let mut report = JobReport::new(id, reason, explanation);
-    if let (Reason::ConcurrencyLimit, Some(MatchObstacle::Limit(name))) =
+    if let (WaitReason::ConcurrencyLimit, Some(MatchObstacle::Limit(name))) =
         (reason, context.request.and_then(|own| own.obstacle.as_ref()))
     {
         report.limit = Some(excerpt(name, 300));
@@ -74,20 +74,23 @@ fn of_slots(pool: &PoolView, slots: &SlotCounts) -> Option<ReasonAndText> {
     let examined = counted(slots.examined, "slot");
     let matching = counted(slots.matching, "slot");
     Some(if slots.total == 0 {
-        (Reason::NoSlots, "The pool has no slots.".into())
+        (WaitReason::NoSlots, "The pool has no slots.".into())
     } else if slots.examined == 0 {
-        (Reason::NotExamined, "Time ran out before one slot was compared with it; simplify its Requirements.".into())
+        (
+            WaitReason::NotExamined,
+            "Time ran out before one slot was compared with it; simplify its Requirements.".into(),
+        )
     } else if slots.accepted_by_job == 0 {
-        (Reason::JobRequirements, format!("Its Requirements accept none of {examined}."))
+        (WaitReason::JobRequirements, format!("Its Requirements accept none of {examined}."))
     } else if slots.matching == 0 {
         let accepted = slots.accepted_by_job;
-        (Reason::SlotRequirements, format!("It accepts {accepted} of {examined}, but none of those accepts it."))
+        (WaitReason::SlotRequirements, format!("It accepts {accepted} of {examined}, but none of those accepts it."))
     } else if slots.excluded == slots.matching {
         let constraint = pool.slot_constraint.map_or(String::new(), |constraint| excerpt(constraint, 300));
         let explanation = format!("It matches {matching}, but NEGOTIATOR_SLOT_CONSTRAINT admits none: {constraint}");
-        (Reason::SlotConstraint, explanation)
+        (WaitReason::SlotConstraint, explanation)
     } else if slots.offline + slots.busy + slots.free == 0 {
-        (Reason::IpVersion, format!("It matches {matching}, but its schedd has no IP version in common with them."))
+        (WaitReason::IpVersion, format!("It matches {matching}, but its schedd has no IP version in common with them."))
     } else {
         return None;
     })
@@ -109,40 +112,43 @@ fn of_turn(pool: &PoolView, context: &JobContext, submitter: &SubmitterView, slo
     if is_served && is_all_listed {
         let explanation =
             "The schedd was given a slot for it. If it stays idle, the claim fails; see the schedd's log.";
-        (Reason::Matched, explanation.into())
+        (WaitReason::Matched, explanation.into())
     } else if let Some(MatchObstacle::Limit(name)) = obstacle {
-        (Reason::ConcurrencyLimit, format!("The concurrency limit {} has no room for it.", excerpt(name, 300)))
+        (WaitReason::ConcurrencyLimit, format!("The concurrency limit {} has no room for it.", excerpt(name, 300)))
     } else if holds(MatchObstacle::Ceiling) {
         let advice = "condor_userprio -setceiling changes it";
-        (Reason::Ceiling, format!("{user} holds a weight of {usage}, and the ceiling allows no more; {advice}."))
+        (WaitReason::Ceiling, format!("{user} holds a weight of {usage}, and the ceiling allows no more; {advice}."))
     } else if holds(MatchObstacle::Quota) {
         let group = excerpt(&submitter.group, 300);
-        (Reason::Quota, format!("The quota of group {group} has no room for it; see condor_userprio -quotas."))
+        (WaitReason::Quota, format!("The quota of group {group} has no room for it; see condor_userprio -quotas."))
     } else if obstacle == Some(&MatchObstacle::Share)
         || (holds(MatchObstacle::Share) && slots.free == 0 && slots.busy > 0 && best_rival.is_some())
     {
         let rival = best_rival.map_or(String::new(), |best| format!(" The best of the others who wait has {best:.2}."));
         let own = format!("{user} holds a weight of {usage} at priority {:.2}", submitter.priority);
-        (Reason::Priority, format!("{own}, and one more slot is beyond that share.{rival}"))
+        (WaitReason::Priority, format!("{own}, and one more slot is beyond that share.{rival}"))
     } else if slots.free + slots.busy == 0 {
-        (Reason::Offline, format!("It matches only what is offline: {}.", counted(slots.offline, "slot")))
+        (WaitReason::Offline, format!("It matches only what is offline: {}.", counted(slots.offline, "slot")))
     } else if slots.free == 0 {
         let preemption =
             if obstacle == Some(&MatchObstacle::Preemption) { " The pool's policy lets it preempt none." } else { "" };
-        (Reason::AllBusy, format!("It matches {}, but none has room now.{preemption}", counted(slots.busy, "slot")))
+        (WaitReason::AllBusy, format!("It matches {}, but none has room now.{preemption}", counted(slots.busy, "slot")))
     } else {
         let free = counted(slots.free, "free slot");
         if submitter.out_of_time {
             (
-                Reason::OutOfTime,
+                WaitReason::OutOfTime,
                 format!("It matches {free}, but a NEGOTIATOR_MAX_TIME_PER_* limit ended the turn of {user}."),
             )
         } else if context.request.is_none() || is_served {
             let causes = "it is new, or the schedd offers only the jobs ahead of it, by a limit such as MAX_JOBS_RUNNING or \
                           MAX_CONCURRENT_UPLOADS_PER_USER";
-            (Reason::NotOffered, format!("It matches {free}, but was not among the schedd's last requests: {causes}."))
+            (
+                WaitReason::NotOffered,
+                format!("It matches {free}, but was not among the schedd's last requests: {causes}."),
+            )
         } else {
-            (Reason::NotYetConsidered, format!("It matches {free}, which the negotiator has yet to offer it."))
+            (WaitReason::NotYetConsidered, format!("It matches {free}, which the negotiator has yet to offer it."))
         }
     }
 }

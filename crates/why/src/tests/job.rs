@@ -6,7 +6,13 @@ use crate::SlotAvailability::{Claimed, Free, Matched, Offline};
 const CARVED: &str = "PartitionableSlot = true; TotalSlotCpus = 8; TotalSlotMemory = 8000; TotalSlotDisk = 1000.0";
 
 fn suggestions(slots: &[&str], job: &str) -> Vec<String> {
-    TestPool::of(slots).queue(&[job]).why_first().suggestions.into_iter().map(|suggestion| suggestion.text).collect()
+    PoolUnderTest::of(slots)
+        .queue(&[job])
+        .why_first()
+        .suggestions
+        .into_iter()
+        .map(|suggestion| suggestion.text)
+        .collect()
 }
 
 fn counts(clauses: &[ClauseCount]) -> Vec<(&str, &str, usize, usize)> {
@@ -15,17 +21,17 @@ fn counts(clauses: &[ClauseCount]) -> Vec<(&str, &str, usize, usize)> {
 
 #[test]
 fn the_slots_decide_the_reason_in_the_order_in_which_a_job_meets_them() {
-    let mut pool = TestPool { slot_constraint: expr("Banned =!= true"), ..TestPool::default() }.queue(&[""]);
-    assert_eq!(pool.why_first().reason, Reason::NoSlots);
+    let mut pool = PoolUnderTest { slot_constraint: expr("Banned =!= true"), ..PoolUnderTest::default() }.queue(&[""]);
+    assert_eq!(pool.why_first().reason, WaitReason::NoSlots);
     for (availability, slot, reason) in [
-        (Free, "Memory = 1", Reason::JobRequirements),
-        (Free, "START = false", Reason::SlotRequirements),
-        (Free, "NegotiatorRequirements = TARGET.SubmitterUserPrio < 500", Reason::SlotRequirements),
-        (Free, "Banned = true", Reason::SlotConstraint),
-        (Free, "OnlyIpv6 = true", Reason::IpVersion),
-        (Offline, "", Reason::Offline),
-        (Claimed, "", Reason::AllBusy),
-        (Free, "", Reason::NotYetConsidered),
+        (Free, "Memory = 1", WaitReason::JobRequirements),
+        (Free, "START = false", WaitReason::SlotRequirements),
+        (Free, "NegotiatorRequirements = TARGET.SubmitterUserPrio < 500", WaitReason::SlotRequirements),
+        (Free, "Banned = true", WaitReason::SlotConstraint),
+        (Free, "OnlyIpv6 = true", WaitReason::IpVersion),
+        (Offline, "", WaitReason::Offline),
+        (Claimed, "", WaitReason::AllBusy),
+        (Free, "", WaitReason::NotYetConsidered),
     ] {
         pool = pool.with(availability, slot);
         assert_eq!(pool.why_first().reason, reason, "{slot}");
@@ -40,7 +46,7 @@ fn the_slots_decide_the_reason_in_the_order_in_which_a_job_meets_them() {
 #[test]
 fn a_job_that_no_worker_can_run_is_told_which_feature_they_lack() {
     let slot = format!("START = EyrieSupportsJob; EyrieSupportsJob = {}", eyrie_support::slot_requirement());
-    let explain = |slots: &[&str], job| TestPool::of(slots).queue(&[job]).why_first().explanation;
+    let explain = |slots: &[&str], job| PoolUnderTest::of(slots).queue(&[job]).why_first().explanation;
     let job = "JobUniverse = 5; OAuthServicesNeeded = \"box\"; WantDocker = true";
     let explanation = explain(&[&slot], job);
     let expected =
@@ -56,53 +62,53 @@ fn a_job_that_no_worker_can_run_is_told_which_feature_they_lack() {
 #[test]
 fn what_the_negotiator_found_decides_once_some_slot_matches() {
     let cases: [(SubmitterEdit, _); 14] = [
-        (|ann| ann.contact = ScheddContact::Excluded, Reason::SubmitterConstraint),
-        (|ann| ann.contact = ScheddContact::Skipped, Reason::Skipped),
-        (|ann| ann.contact = ScheddContact::Awaited, Reason::NotYetConsidered),
-        (|ann| ann.contact = ScheddContact::Failed("refused".into()), Reason::ScheddUnreachable),
-        (|ann| ann.schedd = "another".into(), Reason::NotYetConsidered),
-        (|ann| ann.requests[0].obstacle = Some(MatchObstacle::Limit("matlab".into())), Reason::ConcurrencyLimit),
-        (|ann| ann.requests[0].obstacle = Some(MatchObstacle::Quota), Reason::Quota),
-        (|ann| ann.requests[0].obstacle = Some(MatchObstacle::Share), Reason::Priority),
-        (|ann| ann.bound = Some(MatchObstacle::Ceiling), Reason::Ceiling),
-        (|ann| ann.bound = Some(MatchObstacle::Quota), Reason::Quota),
-        (|ann| (ann.requests[0].count, ann.idle_jobs) = (0, 0), Reason::Matched),
-        (|ann| ann.requests[0].count = 0, Reason::NotOffered),
-        (|ann| ann.requests.clear(), Reason::NotOffered),
-        (|ann| ann.out_of_time = true, Reason::OutOfTime),
+        (|ann| ann.contact = ScheddContact::Excluded, WaitReason::SubmitterConstraint),
+        (|ann| ann.contact = ScheddContact::Skipped, WaitReason::Skipped),
+        (|ann| ann.contact = ScheddContact::Awaited, WaitReason::NotYetConsidered),
+        (|ann| ann.contact = ScheddContact::Failed("refused".into()), WaitReason::ScheddUnreachable),
+        (|ann| ann.schedd = "another".into(), WaitReason::NotYetConsidered),
+        (|ann| ann.requests[0].obstacle = Some(MatchObstacle::Limit("matlab".into())), WaitReason::ConcurrencyLimit),
+        (|ann| ann.requests[0].obstacle = Some(MatchObstacle::Quota), WaitReason::Quota),
+        (|ann| ann.requests[0].obstacle = Some(MatchObstacle::Share), WaitReason::Priority),
+        (|ann| ann.bound = Some(MatchObstacle::Ceiling), WaitReason::Ceiling),
+        (|ann| ann.bound = Some(MatchObstacle::Quota), WaitReason::Quota),
+        (|ann| (ann.requests[0].count, ann.idle_jobs) = (0, 0), WaitReason::Matched),
+        (|ann| ann.requests[0].count = 0, WaitReason::NotOffered),
+        (|ann| ann.requests.clear(), WaitReason::NotOffered),
+        (|ann| ann.out_of_time = true, WaitReason::OutOfTime),
     ];
     for (change, reason) in cases {
-        let mut pool = TestPool::of(&[""]).queue(&[""]);
+        let mut pool = PoolUnderTest::of(&[""]).queue(&[""]);
         change(&mut pool.submitters[0]);
         let report = pool.why(&job(""));
         assert_eq!(report.reason, reason);
-        assert_eq!(report.limit.as_deref(), (reason == Reason::ConcurrencyLimit).then_some("matlab"));
+        assert_eq!(report.limit.as_deref(), (reason == WaitReason::ConcurrencyLimit).then_some("matlab"));
     }
-    let pool = TestPool { job_constraint: expr("RequestCpus > 1"), ..TestPool::of(&[""]) }.queue(&[]);
-    assert_eq!(pool.why(&job("")).reason, Reason::JobConstraint);
+    let pool = PoolUnderTest { job_constraint: expr("RequestCpus > 1"), ..PoolUnderTest::of(&[""]) }.queue(&[]);
+    assert_eq!(pool.why(&job("")).reason, WaitReason::JobConstraint);
 }
 
 #[test]
 fn a_full_share_is_the_reason_only_while_somebody_else_waits() {
-    let mut pool = TestPool::default().with(Claimed, "").queue(&[""]);
+    let mut pool = PoolUnderTest::default().with(Claimed, "").queue(&[""]);
     pool.submitters[0].bound = Some(MatchObstacle::Share);
-    assert_eq!(pool.why_first().reason, Reason::AllBusy);
+    assert_eq!(pool.why_first().reason, WaitReason::AllBusy);
     pool.submitters.push(submitter("bob@x", [job("")]));
-    assert_eq!(pool.why_first().reason, Reason::Priority);
+    assert_eq!(pool.why_first().reason, WaitReason::Priority);
 }
 
 #[test]
 fn a_job_that_does_not_wait_for_a_match_says_what_it_does() {
     for (changes, reason, words) in [
-        (r#"JobStatus = 2; RemoteHost = "slot1@a""#, Reason::Running, "running on slot1@a."),
-        (r#"JobStatus = 5; HoldReason = "No file.""#, Reason::Held, "held: No file. condor_release"),
-        ("JobStatus = 4; ExitCode = 3", Reason::Completed, "exit code 3"),
-        ("JobStatus = 4; ExitBySignal = true; ExitSignal = 9", Reason::Completed, "signal 9"),
-        ("JobStatus = 3", Reason::Removed, "removed."),
-        ("JobUniverse = 12", Reason::NotNegotiated, "local universe"),
-        ("JobCoolDownExpiration = 1060", Reason::CoolingDown, "60 s"),
+        (r#"JobStatus = 2; RemoteHost = "slot1@a""#, WaitReason::Running, "running on slot1@a."),
+        (r#"JobStatus = 5; HoldReason = "No file.""#, WaitReason::Held, "held: No file. condor_release"),
+        ("JobStatus = 4; ExitCode = 3", WaitReason::Completed, "exit code 3"),
+        ("JobStatus = 4; ExitBySignal = true; ExitSignal = 9", WaitReason::Completed, "signal 9"),
+        ("JobStatus = 3", WaitReason::Removed, "removed."),
+        ("JobUniverse = 12", WaitReason::NotNegotiated, "local universe"),
+        ("JobCoolDownExpiration = 1060", WaitReason::CoolingDown, "60 s"),
     ] {
-        let report = TestPool::of(&[""]).why(&job(changes));
+        let report = PoolUnderTest::of(&[""]).why(&job(changes));
         assert_eq!(report.reason, reason);
         assert!(report.explanation.contains(words), "{}", report.explanation);
     }
@@ -110,16 +116,16 @@ fn a_job_that_does_not_wait_for_a_match_says_what_it_does() {
 
 #[test]
 fn a_job_is_traced_to_its_group_and_to_the_request_that_stands_for_it() {
-    let mut pool = TestPool::of(&[""]).queue(&[""]);
+    let mut pool = PoolUnderTest::of(&[""]).queue(&[""]);
     let requests = ["ClusterId = 7; AutoClusterId = 1; RequestMemory = 5", "ClusterId = 8; AutoClusterId = 2"];
     pool.submitters.push(submitter("physics.ann@y", requests.map(job)));
     pool.submitters[1].requests[0].obstacle = Some(MatchObstacle::Ceiling);
     pool.submitters[1].requests[1].obstacle = Some(MatchObstacle::Quota);
     for (changes, reason) in [
-        ("ClusterId = 7", Reason::Ceiling),
-        ("AutoClusterId = 1", Reason::Ceiling),
-        ("RequestMemory = 100", Reason::Quota),
-        ("RequestMemory = 6", Reason::NotOffered),
+        ("ClusterId = 7", WaitReason::Ceiling),
+        ("AutoClusterId = 1", WaitReason::Ceiling),
+        ("RequestMemory = 100", WaitReason::Quota),
+        ("RequestMemory = 6", WaitReason::NotOffered),
     ] {
         let report = pool.why(&job(&format!(r#"AccountingGroup = "physics.ann"; {changes}"#)));
         assert_eq!((report.reason, report.submitter.as_deref()), (reason, Some("physics.ann@y")), "{changes}");
@@ -128,16 +134,21 @@ fn a_job_is_traced_to_its_group_and_to_the_request_that_stands_for_it() {
 
 #[test]
 fn without_its_ad_a_job_is_judged_by_its_request_or_by_its_schedd() {
-    let mut pool = TestPool::of(&[""]).queue(&["RequestMemory = 5000", "ProcId = 3"]);
-    let ask = |pool: &TestPool, id: &str| {
+    let mut pool = PoolUnderTest::of(&[""]).queue(&["RequestMemory = 5000", "ProcId = 3"]);
+    let ask = |pool: &PoolUnderTest, id: &str| {
         pool.view(|view| explain_job(view, id.parse().unwrap(), &["SUBMIT".into()], None)).reason
     };
     assert_eq!(
         ["1.0", "1.3", "1", "2.0"].map(|id| ask(&pool, id)),
-        [Reason::JobRequirements, Reason::NotYetConsidered, Reason::JobRequirements, Reason::UnknownJob]
+        [
+            WaitReason::JobRequirements,
+            WaitReason::NotYetConsidered,
+            WaitReason::JobRequirements,
+            WaitReason::UnknownJob
+        ]
     );
     pool.submitters[0].contact = ScheddContact::Failed("refused".into());
-    assert_eq!(["1.0", "2.0"].map(|id| ask(&pool, id)), [Reason::ScheddUnreachable; 2]);
+    assert_eq!(["1.0", "2.0"].map(|id| ask(&pool, id)), [WaitReason::ScheddUnreachable; 2]);
 }
 
 #[test]
@@ -150,7 +161,7 @@ fn clauses_are_counted_through_attributes_and_summed_by_their_text() {
         "Disk = 1; Requirements = true",
         r#"Requirements = "Broken""#,
     ];
-    let report = TestPool::of(&slots).queue(&[r#"Project = "p""#]).why_first();
+    let report = PoolUnderTest::of(&slots).queue(&[r#"Project = "p""#]).why_first();
     assert_eq!(
         counts(&report.job_clauses),
         [
@@ -172,15 +183,15 @@ fn clauses_are_counted_through_attributes_and_summed_by_their_text() {
 #[test]
 fn a_partitionable_slot_is_judged_empty_and_its_children_are_not_counted() {
     let pool = |job| {
-        TestPool::of(&[&format!("{CARVED}; Memory = 3000")])
+        PoolUnderTest::of(&[&format!("{CARVED}; Memory = 3000")])
             .with(Claimed, "DynamicSlot = true; Memory = 5000")
             .queue(&[job])
     };
     let report = pool("RequestMemory = 4000").why_first();
-    assert_eq!((report.reason, report.slots.unwrap().total), (Reason::AllBusy, 1));
+    assert_eq!((report.reason, report.slots.unwrap().total), (WaitReason::AllBusy, 1));
     assert_eq!(report.suggestions[0].text, "request_memory 3000 would match 1 free slot");
     let report = pool("RequestMemory = 9000").why_first();
-    assert_eq!(report.reason, Reason::JobRequirements);
+    assert_eq!(report.reason, WaitReason::JobRequirements);
     assert_eq!(report.suggestions[0].text, "request_memory 8000 would match 1 slot");
 }
 
@@ -190,8 +201,8 @@ fn an_empty_slot_has_its_devices_back() {
         GPUs_GPU_1a = [Capability = 8.6]"#;
     let wants =
         |least| format!("Wish = Capability > {least}; Requirements = countMatches(MY.Wish, TARGET.AvailableGPUs) >= 1");
-    assert_eq!(TestPool::of(&[slot]).queue(&[&wants(8)]).why_first().reason, Reason::AllBusy);
-    assert_eq!(TestPool::of(&[slot]).queue(&[&wants(9)]).why_first().reason, Reason::JobRequirements);
+    assert_eq!(PoolUnderTest::of(&[slot]).queue(&[&wants(8)]).why_first().reason, WaitReason::AllBusy);
+    assert_eq!(PoolUnderTest::of(&[slot]).queue(&[&wants(9)]).why_first().reason, WaitReason::JobRequirements);
 }
 
 #[test]
@@ -200,8 +211,8 @@ fn a_slot_that_refuses_only_because_it_is_taken_is_busy() {
         (Matched, r#"State = "Matched"; Requirements = false"#),
         (Claimed, r#"State = "Claimed"; START = State == "Unclaimed""#),
     ] {
-        let pool = TestPool { slot_constraint: expr(r#"State == "Unclaimed""#), ..TestPool::default() };
-        assert_eq!(pool.with(availability, slot).queue(&[""]).why_first().reason, Reason::AllBusy);
+        let pool = PoolUnderTest { slot_constraint: expr(r#"State == "Unclaimed""#), ..PoolUnderTest::default() };
+        assert_eq!(pool.with(availability, slot).queue(&[""]).why_first().reason, WaitReason::AllBusy);
     }
 }
 
@@ -252,17 +263,20 @@ fn changes_are_combined_only_when_no_single_one_would_match() {
 #[test]
 fn an_analysis_that_runs_out_of_time_says_so_and_gives_an_even_sample() {
     let slots: Vec<_> = (0..1000).map(|n| if n < 500 { "" } else { "Memory = 1" }).collect();
-    let report = TestPool { ticks: Some(4000), ..TestPool::of(&slots) }.queue(&[""]).why_first();
+    let report = PoolUnderTest { ticks: Some(4000), ..PoolUnderTest::of(&slots) }.queue(&[""]).why_first();
     let counts = report.slots.unwrap();
     assert!(report.cut_short && report.notes[0].contains("sample"));
     assert!((50..500).contains(&counts.examined) && counts.free.abs_diff(counts.examined / 2) < 5, "{counts:?}");
-    assert_eq!(TestPool { ticks: Some(0), ..TestPool::of(&[""]) }.queue(&[""]).why_first().reason, Reason::NotExamined);
+    assert_eq!(
+        PoolUnderTest { ticks: Some(0), ..PoolUnderTest::of(&[""]) }.queue(&[""]).why_first().reason,
+        WaitReason::NotExamined
+    );
 }
 
 #[test]
 fn a_report_holds_no_secret_and_no_endless_text() {
     let slot = format!(r#"ClaimId = "hush"; START = Note == "{}""#, "é".repeat(100_000));
-    let report = TestPool::of(&[&slot]).queue(&[r#"Requirements = TARGET.ClaimId == "x""#]).why_first();
+    let report = PoolUnderTest::of(&[&slot]).queue(&[r#"Requirements = TARGET.ClaimId == "x""#]).why_first();
     let printed = format!("{report:?}");
     assert!(printed.contains("Note ==") && !printed.contains("hush") && printed.len() < 5000, "{printed}");
 }

@@ -3,20 +3,20 @@
 use super::*;
 
 /// 200 requests of Ann's, which differ by `vary`, in a pool that asks for `significant`.
-fn pool(significant: &[&str], vary: impl Fn(usize) -> String) -> TestPool {
+fn pool(significant: &[&str], vary: impl Fn(usize) -> String) -> PoolUnderTest {
     let slots =
         [r#"Name = "nosy"; START = GlobalJobId =!= "x""#, r#"Name = "own"; GlobalJobId = 1; START = GlobalJobId"#, ""];
     let jobs =
         (0..200).map(|n| job(&format!(r#"ProcId = {n}; AutoClusterId = {n}; GlobalJobId = "s#1.{n}"; {}"#, vary(n))));
     let submitters = vec![submitter("bob@x", [job("RequestCpus = 2"), job("")]), submitter("ann@x", jobs)];
-    TestPool {
+    PoolUnderTest {
         submitters,
         significant: significant.iter().map(|name| Name::new(name)).collect(),
-        ..TestPool::of(&slots)
+        ..PoolUnderTest::of(&slots)
     }
 }
 
-fn found(pool: &TestPool) -> Vec<(String, usize, usize)> {
+fn found(pool: &PoolUnderTest) -> Vec<(String, usize, usize)> {
     let summary = |mut found: RequestMultiplier| {
         found.attributes.sort();
         (found.attributes.join(" "), found.requests, found.without)

@@ -48,16 +48,17 @@ fn attributes(rng: &mut Rng, policy: &str, amount: &str) -> String {
     text
 }
 
-fn slots(rng: &mut Rng, count: usize) -> TestPool {
-    (0..count)
-        .fold(TestPool::default(), |pool, _| pool.with(SlotAvailability::Free, &attributes(rng, "START", "Memory")))
+fn slots(rng: &mut Rng, count: usize) -> PoolUnderTest {
+    (0..count).fold(PoolUnderTest::default(), |pool, _| {
+        pool.with(SlotAvailability::Free, &attributes(rng, "START", "Memory"))
+    })
 }
 
 fn accepts(my: &Ad, target: &Ad) -> bool {
     EvalContext::new(NOW).my(my).target(target).attribute(&Name::new("Requirements")).is_true()
 }
 
-fn matching(job: &Ad, pool: &TestPool) -> usize {
+fn matching(job: &Ad, pool: &PoolUnderTest) -> usize {
     pool.slots.iter().filter(|(slot, _)| accepts(job, slot) && accepts(slot, job)).count()
 }
 
@@ -142,7 +143,8 @@ fn no_nearer_request_than_the_suggested_one_matches() {
             )
         };
         let slots: Vec<_> = (0..8).map(slot).collect();
-        let pool = TestPool::of(&slots.iter().map(String::as_str).collect::<Vec<_>>()).queue(&["RequestMemory = 150"]);
+        let pool =
+            PoolUnderTest::of(&slots.iter().map(String::as_str).collect::<Vec<_>>()).queue(&["RequestMemory = 150"]);
         let value =
             (1..150).rev().find(|amount| matching(&job(&format!("RequestMemory = {amount}")), &pool) > 0).unwrap();
         assert_eq!(

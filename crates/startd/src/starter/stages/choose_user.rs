@@ -2,7 +2,7 @@
 
 use eyrie_classad::Ad;
 use eyrie_job::{HoldCode, StopReason, attr};
-use eyrie_os_user::can_switch;
+use eyrie_os_user::can_switch_ids;
 use tracing::debug;
 
 use crate::starter::context::Starter;
@@ -11,7 +11,7 @@ use crate::starter::sandbox::JobUser;
 /// A job runs as its owner if the schedd's word for that can be taken, and else as its slot's user. It never runs as root.
 pub(in crate::starter) async fn choose_user(starter: &Starter, job: &Ad) -> Result<JobUser, StopReason> {
     let services = &starter.services;
-    if !can_switch() {
+    if !can_switch_ids() {
         return Ok(JobUser { account: services.own_user.clone(), is_shared: false });
     }
     let slot_id = starter.slot_id;

@@ -66,7 +66,7 @@ fn job_command(sandbox: &JobSandbox<'_>) -> Result<LaunchSpec, StopReason> {
     let slot_ad = &sandbox.starter.slot_ad;
     let settings = sandbox.starter.program_settings();
     let mut spec = confined_launch(sandbox)?;
-    spec.folder = sandbox.working_folder();
+    spec.working_folder = sandbox.working_folder();
     spec.arguments = job.arguments().map_err(cannot_execute)?;
     spec.streams = standard_streams(sandbox);
     spec.keeps_output = job.boolean(attr::ERASE_OUTPUT_AND_ERROR_ON_RESTART) == Some(false)

@@ -198,7 +198,7 @@ async fn wait_for_late_eviction(
 ) -> Option<StopReason> {
     let window = sandbox.starter.program_settings().eviction_window;
     let shutdown_mode = sandbox.starter.services.machine.lock().shutdown.as_ref().map(|shutdown| shutdown.mode);
-    let wait = if shutdown_mode > Some(ShutdownMode::Peaceful) { window } else { exit.doubt(window, measured) };
+    let wait = if shutdown_mode > Some(ShutdownMode::Peaceful) { window } else { exit.eviction_wait(window, measured) };
     signals::eviction_within(sandbox, process, wait).await
 }
 
