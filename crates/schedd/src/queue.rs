@@ -25,6 +25,8 @@ use report::MilestoneReport;
 pub(crate) use signals::QueueSignals;
 use tokio::sync::watch;
 
+/// The most lines that one change to many jobs adds to the schedd's log, so that no user's command rotates the log away.
+const MAX_REPORTS: usize = 10_000;
 /// A long change lets others take the lock each time that it has changed so many jobs or attributes.
 const CHANGED_AT_ONCE: usize = 500;
 /// The timer for cool-downs is set again this often, in case the wall clock has jumped.
@@ -50,6 +52,8 @@ pub(crate) struct LockedQueue<'a> {
     signals: &'a QueueSignals,
     /// Lines for the log, which are written when the lock has been given up.
     reports: Vec<MilestoneReport>,
+    /// How many lines this change has called for so far.
+    report_count: usize,
 }
 
 /// Applies a long sequence of events, and lets others take the lock in between.
@@ -80,11 +84,18 @@ impl QueueHandle {
 
     /// Takes several steps with no other task's in between.
     pub(crate) fn update<T>(&self, update: impl FnOnce(&mut LockedQueue) -> T) -> T {
-        let mut locked = LockedQueue { state: self.0.state.lock(), signals: &self.0.signals, reports: Vec::new() };
+        let mut locked =
+            LockedQueue { state: self.0.state.lock(), signals: &self.0.signals, reports: Vec::new(), report_count: 0 };
         let result = update(&mut locked);
-        let LockedQueue { state, reports, .. } = locked;
+        let LockedQueue { state, reports, report_count, .. } = locked;
         drop(state);
         report::write_all(reports);
+        if report_count > MAX_REPORTS {
+            tracing::info!(
+                "the same change came to {} more jobs, which have no lines of their own",
+                report_count - MAX_REPORTS
+            );
+        }
         result
     }
 
@@ -181,9 +192,14 @@ impl QueueHandle {
     /// Adds significant attributes, up to `most` in all, and reads the queue once its autoclusters reflect them.
     pub(crate) fn with_significant<T>(&self, names: Vec<Name>, most: usize, read: impl FnOnce(&JobQueue) -> T) -> T {
         self.update(|queue| {
-            queue.apply(QueueEvent::SignificantAttributes { names, most });
-            queue.regroup();
-            read(queue)
+            loop {
+                // A reconfig may reset the attributes while `regroup` lets others have the lock.
+                queue.apply(QueueEvent::SignificantAttributes { names: names.clone(), most });
+                if !queue.is_regrouping() {
+                    return read(queue);
+                }
+                queue.regroup();
+            }
         })
     }
 
@@ -274,7 +290,12 @@ impl LockedQueue<'_> {
                 Effect::EvaluateLeaveInQueue(id) => signals.undecided.add([id]),
                 Effect::RemoveDependents(id) => signals.with_dependents.add([id]),
                 Effect::Archive(ids) => signals.finished.add(ids),
-                Effect::Report(id, job, milestone) => self.reports.push(MilestoneReport { id, job, milestone }),
+                Effect::Report(id, job, milestone) => {
+                    self.report_count += 1;
+                    if self.report_count <= MAX_REPORTS {
+                        self.reports.push(MilestoneReport { id, job, milestone });
+                    }
+                }
             }
         }
         true
