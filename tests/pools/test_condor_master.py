@@ -31,15 +31,17 @@ def who(host, *flags):
     return dict(line.split(" = ", 1) for line in host.run("condor_who", *flags).splitlines() if " = " in line)
 
 
-def wait_for(host, condition):
-    return until(lambda: (answer := who(host, "-wait:20", condition)).get("IsReady") == "true" and answer)
+def wait_for(host, condition, **states):
+    """An answer that comes only because the 20 s have run out does not count."""
+    wanted = {"IsReady": "true"} | {name: f'"{state}"' for name, state in states.items()}
+    return until(lambda: wanted.items() <= (answer := who(host, "-wait:20", condition)).items() and answer, timeout=120)
 
 
 @pytest.mark.parametrize("config", ["", "USE_SHARED_PORT = false"], ids=["shared-port", "own-ports"])
 def test_condor_who_follows_a_personal_pool_from_its_start_to_a_running_job(pool, config):
     host = pool.host("cm", "cm", "MASTER COLLECTOR NEGOTIATOR SCHEDD STARTD", PERSONAL + config, start=False)
     host.start([master_of(host), "-f"])
-    ready = wait_for(host, READY)
+    ready = wait_for(host, READY, STARTD_State="Ready")
     assert [ready[name] for name in ("MASTER", "COLLECTOR", "NEGOTIATOR", "SCHEDD", "STARTD")] == ['"Alive"'] * 5
     assert ready["STARTD_State"] == '"Ready"' and ("SHARED_PORT" in ready) == (not config)
     assert ready["NumAlive"] == ready["NumDaemons"]
@@ -48,10 +50,10 @@ def test_condor_who_follows_a_personal_pool_from_its_start_to_a_running_job(pool
     until(lambda: "alice@" in host.run("condor_who"))
     host.run("condor_rm", job.id)
     host.run("condor_off", "-fast", "-schedd")
-    held = wait_for(host, 'SCHEDD == "Hold"')
+    held = wait_for(host, 'SCHEDD == "Hold"', SCHEDD="Hold")
     assert (held["SCHEDD"], held["SCHEDD_PID"], held["NumHold"]) == ('"Hold"', "0", "1")
     host.run("condor_on", "-schedd")
-    assert wait_for(host, 'SCHEDD == "Alive"')["SCHEDD_PID"] not in ("0", ready["SCHEDD_PID"])
+    assert wait_for(host, 'SCHEDD == "Alive"', SCHEDD="Alive")["SCHEDD_PID"] not in ("0", ready["SCHEDD_PID"])
     assert "Error" in who(host, "-wait:20", "NoSuchDaemon")
     assert host.log() == ""
 
@@ -91,7 +93,7 @@ def test_each_process_has_a_name_and_a_daemon_that_dies_is_reported(pool):
     host = pool.host("cm", "cm", "MASTER COLLECTOR SCHEDD STARTD", "MASTER_BACKOFF_CONSTANT = 600", start=False)
     master = master_of(host)
     host.start([master, "-f"])
-    wait_for(host, READY)
+    wait_for(host, READY, STARTD_State="Ready")
     for command_line, name in [(f"{master} -f", "condor_master"), ("eyrie keeper", "eyrie-keeper"),
                                ("eyrie schedd -f", "eyrie-schedd"), ("eyrie startd -f", "eyrie-startd")]:
         pid = next(pid for line, pid in host.processes().items() if line.startswith(command_line))

@@ -160,16 +160,19 @@ impl DaemonClient {
         }
     }
 
-    /// Port 0 stands for this host's collector, which takes any free port and writes its address into a file. The
+    /// Port 0 of this host stands for its collector, which takes any free port and writes its address into a file. The
     /// file is read for each connection, since the collector gets another port each time that it starts.
     async fn locate<'a>(&self, address: &'a Address) -> Result<Cow<'a, Address>, DialError> {
         let (Some(file), 0) = (&self.network.collector_address_file, address.port()) else {
             return Ok(Cow::Borrowed(address));
         };
         let path = file.clone();
+        let network = self.network.clone();
+        let wanted = address.clone();
         let read = move || Address::parse(std::fs::read_to_string(path).ok()?.lines().next()?).ok();
-        match eyrie_host::spawn_blocking(read).await {
-            Ok(Some(found)) => Ok(Cow::Owned(found)),
+        match eyrie_host::spawn_blocking(move || network.is_local(&wanted).then(read)).await {
+            Ok(None) => Ok(Cow::Borrowed(address)),
+            Ok(Some(Some(found))) => Ok(Cow::Owned(found)),
             _ => {
                 let cause = io::Error::other(format!("{} gives no address; is the collector running?", file.display()));
                 Err(DialError::unreachable(address, cause))

@@ -102,7 +102,8 @@ async fn other_brokers(settings: Arc<CommonSettings>, own_port: u16) -> Vec<Addr
             sockets.any(|socket| Some(socket.ip()) == reachability.forwarding_host)
         };
         let is_own = |broker: &Address| {
-            broker.port() == own_port && (settings.network.is_local(broker) || is_forwarding_host(broker))
+            // Port 0 stands for the collector of this host.
+            [0, own_port].contains(&broker.port()) && (settings.network.is_local(broker) || is_forwarding_host(broker))
         };
         reachability.brokers.iter().filter(|broker| !is_own(broker)).cloned().collect()
     });

@@ -63,7 +63,13 @@ fn the_spool_of_98bb7ce_opens_with_all_its_jobs_accounts_and_ads() {
 impl<'a> UpgradedPool<'a> {
     fn start(folder: &'a Path) -> Self {
         let mut up = eyrie(folder);
-        let mut process = up.args(["up", "--port", "0", "--dir"]).arg(folder).stdout(Stdio::piped()).spawn().unwrap();
+        let mut process = up
+            .args(["up", "--port", "0", "--dir"])
+            .arg(folder)
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
         let mut printed = BufReader::new(process.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
         assert!(printed.any(|line| line.contains("export CONDOR_CONFIG=")), "it did not come up");
         Self { folder, process }

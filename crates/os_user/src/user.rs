@@ -82,7 +82,8 @@ impl Drop for RestoreIds {
     fn drop(&mut self) {
         if let Err(why) = self.0.set_effective_ids() {
             tracing::error!("the daemon stops, since a thread cannot give up a user's rights: {why}");
-            std::process::abort();
+            // Unlike an abort, this lets the log write the line above.
+            std::process::exit(4);
         }
     }
 }

@@ -94,7 +94,11 @@ pub(crate) fn log_path(config: &Config, master: &Config) -> Result<Option<PathBu
     {
         return Ok(Some(config.path("LOG")?.join(format!("{}Log", camel_case(local_name)))));
     }
-    Ok(path.filter(|path| !["SYSLOG", "1>", "2>"].contains(&path.as_str())).map(PathBuf::from))
+    // Eyrie does not write to syslog, and in the background nobody reads standard error.
+    if path.as_deref() == Some("SYSLOG") {
+        return Ok(Some(config.path("LOG")?.join(format!("{}Log", camel_case(config.subsystem())))));
+    }
+    Ok(path.filter(|path| !["1>", "2>"].contains(&path.as_str())).map(PathBuf::from))
 }
 
 /// `VIEW_SERVER` gives `ViewServer`.

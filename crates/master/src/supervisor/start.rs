@@ -70,8 +70,21 @@ impl Supervisor {
             plan.process.make_folder(folder)?;
         }
         plan.process.prepare()?;
+        if let Some(folder) = plan.instance_lock.as_deref().and_then(std::path::Path::parent)
+            && folder.is_absolute()
+        {
+            plan.process.make_folder(folder)?;
+        }
         let shared_port_cookie: Arc<str> = eyrie_security::shared_port_cookie()?.into();
-        let ports = OpenPorts::bind(&plan, shared_port_cookie.clone(), sockets)?;
+        let ports = match OpenPorts::bind(&plan, shared_port_cookie.clone(), sockets) {
+            // A child's standard error may lead nowhere, so the reason must reach its log file.
+            Err(why) if parent.is_some() => {
+                options.drop_root(&plan)?;
+                options.configure_log(&plan);
+                return Err(why);
+            }
+            ports => ports?,
+        };
         let mut dashboard = DashboardServer::default();
         dashboard.apply(plan.web.clone())?;
         create_missing_credentials(&plan);

@@ -109,7 +109,7 @@ impl InstanceSpec {
             set("InstanceInitiatedShutdownBehavior", "terminate");
         }
         for (attribute, name) in
-            [(attr::EC2_SECURITY_GROUPS, "SecurityGroup"), (attr::EC2_SECURITY_I_DS, "SecurityGroupId")]
+            [(attr::EC2_SECURITY_GROUPS, "SecurityGroup"), (attr::EC2_SECURITY_IDS, "SecurityGroupId")]
         {
             for (number, value) in (1..).zip(list(job, attribute)) {
                 set(&format!("{name}.{number}"), &value);

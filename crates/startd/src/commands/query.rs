@@ -5,6 +5,7 @@ use std::sync::Arc;
 use eyrie_classad::{Ad, EvalContext, Name, Secrets};
 use eyrie_daemon::{AfterCommand, CommandError, CommandRequest};
 use eyrie_host::{now, spawn_blocking};
+use eyrie_job::attr;
 use eyrie_wire::{Command, OutgoingMessage};
 
 use crate::machine::Machine;
@@ -14,6 +15,21 @@ use crate::slot::Slot;
 /// Each ad of the reply follows `MORE`, as in a collector's.
 const MORE: i64 = 1;
 const DONE: i64 = 0;
+
+/// All that a snapshot shows of a job. The rest may hold secrets, such as its environment and its URLs, and a glidein lets
+/// anybody read.
+const PUBLIC_JOB_ATTRIBUTES: [&str; 10] = [
+    attr::CLUSTER_ID,
+    attr::PROC_ID,
+    attr::GLOBAL_JOB_ID,
+    attr::OWNER,
+    attr::USER,
+    attr::JOB_UNIVERSE,
+    attr::REQUEST_CPUS,
+    attr::REQUEST_DISK,
+    attr::REQUEST_GPUS,
+    attr::REQUEST_MEMORY,
+];
 
 /// The kinds of ad that a query wants.
 struct WantedAds {
@@ -117,11 +133,21 @@ impl QueriedAds {
 
 /// The job of the slot's claim, with the pid of its program if that is running.
 fn claim_ad(slot: &Slot) -> Option<Ad> {
-    let mut ad = slot.job()?.edit();
+    let mut ad = public_part(slot.job()?).edit();
     if let Some(pid) = slot.activation().and_then(|activation| activation.usage.borrow().int("JobPid")) {
         ad.set("JobPid", pid);
     }
     Some(ad.set("MyType", "Slot.Claim").build())
+}
+
+fn public_part(job: &Ad) -> Ad {
+    let mut public = Ad::builder();
+    for name in PUBLIC_JOB_ATTRIBUTES {
+        if let Some(attribute) = job.attribute(name) {
+            public.copy(name, attribute);
+        }
+    }
+    public.build()
 }
 
 fn meets_requirements(query: &Ad, ad: &Ad) -> bool {
@@ -168,6 +194,14 @@ mod tests {
         assert_eq!(answer(Command::QUERY_STARTD_ADS, &[slots, "Snapshot = true"]), "busy job idle cron");
         assert_eq!(answer(Command::QUERY_MULTIPLE_ADS, &["TargetType = \"StartD\""]), "daemon");
         assert_eq!(answer(Command::QUERY_MULTIPLE_ADS, &["TargetType = \"Slot.Claim\"", "Snapshot = 1"]), "job");
+    }
+
+    #[test]
+    fn a_snapshot_shows_no_secret_of_a_job() {
+        let lines =
+            ["ClusterId = 7", r#"Environment = "KEY=hush""#, r#"Arguments = "hush""#, r#"TransferInput = "x://hush""#];
+        let public = public_part(&Ad::from_lines(&lines, &[]).unwrap().0);
+        assert_eq!(public.to_string().trim(), "ClusterId = 7");
     }
 
     #[test]

@@ -19,7 +19,7 @@ const TEXTS: [[&str; 2]; 15] = [
     ["ec2_instance_type", attr::EC2_INSTANCE_TYPE],
     ["ec2_keypair", attr::EC2_KEY_PAIR],
     ["ec2_security_groups", attr::EC2_SECURITY_GROUPS],
-    ["ec2_security_ids", attr::EC2_SECURITY_I_DS],
+    ["ec2_security_ids", attr::EC2_SECURITY_IDS],
     ["ec2_spot_price", attr::EC2_SPOT_PRICE],
     ["ec2_user_data", attr::EC2_USER_DATA],
     ["ec2_vpc_ip", attr::EC2_VPC_IP],
