@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pool import until
+from pool import stock_prefix, until
 
 # A personal pool, whose daemons find their collector through its address file.
 PERSONAL = """
@@ -46,8 +46,12 @@ def test_condor_who_follows_a_personal_pool_from_its_start_to_a_running_job(pool
     assert ready["STARTD_State"] == '"Ready"' and ("SHARED_PORT" in ready) == (not config)
     assert ready["NumAlive"] == ready["NumDaemons"]
 
-    job = host.submit()
+    job = host.submit("environment = KEY=hush")
     until(lambda: "alice@" in host.run("condor_who"))
+    if pool.software.stock == stock_prefix("current"):
+        snapshot = until(lambda: "Slot.Claim" in (ads := host.run("condor_who", "-snapshot", "-long")) and ads, timeout=30)
+        # HTCondor shows the job's whole ad to whoever may read.
+        assert ("hush" in snapshot) == ("cm" not in pool.software.roles)
     host.run("condor_rm", job.id)
     host.run("condor_off", "-fast", "-schedd")
     held = wait_for(host, 'SCHEDD == "Hold"', SCHEDD="Hold")

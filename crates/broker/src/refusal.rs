@@ -35,11 +35,11 @@ pub(crate) enum CcbRefusal {
 /// say, so anything from it means that it has hung up.
 pub(crate) async fn while_waiting<T>(
     requester: &mut Stream,
-    patience: Duration,
+    timeout: Duration,
     work: impl Future<Output = Result<T, CcbRefusal>>,
 ) -> Result<T, CcbRefusal> {
     tokio::select! {
-        done = tokio::time::timeout(patience, work) => done.unwrap_or(Err(CcbRefusal::Late(patience))),
+        done = tokio::time::timeout(timeout, work) => done.unwrap_or(Err(CcbRefusal::Late(timeout))),
         _ = requester.readable() => Err(CcbRefusal::Abandoned),
     }
 }

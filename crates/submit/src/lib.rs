@@ -9,7 +9,8 @@
 //! let settings = SubmitSettings::read(&Config::load(&ConfigSource::text(""), "SUBMIT", None)?)?;
 //! let description = SubmitDescription::new("example", "shell = echo $(Cluster) $(Item) \n queue in (a, b)", "/");
 //! let mut submission = Submission::new(&description, &settings)?;
-//! let (first, second) = (submission.next_job(7)?.unwrap(), submission.next_job(7)?.unwrap());
+//! let first = submission.next_job(7)?.unwrap();
+//! let second = submission.next_job(7)?.unwrap();
 //! assert_eq!(first.cluster.string("Arguments").unwrap(), "-c 'echo 7 a'");
 //! assert_eq!(second.own.string("Arguments").unwrap(), "-c 'echo 7 b'");
 //! # Ok::<(), Box<dyn std::error::Error>>(())

@@ -9,7 +9,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 
 use crate::*;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const STREAM_TIMEOUT: Duration = Duration::from_secs(30);
 
 fn run<T>(work: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(work)
@@ -27,7 +27,7 @@ fn any_protection() -> impl Strategy<Value = Option<Protection>> {
 /// The bytes that one message puts on the wire.
 async fn sent(protection: Option<Protection>, fill: impl FnOnce(&mut OutgoingMessage)) -> Vec<u8> {
     let (near, mut far) = duplex(1 << 20);
-    let mut stream = Stream::new(near, PATIENCE);
+    let mut stream = Stream::new(near, STREAM_TIMEOUT);
     protection.into_iter().for_each(|protection| stream.protect(protection).unwrap());
     let mut message = stream.message();
     let mut bytes = Vec::new();
@@ -42,7 +42,7 @@ async fn received(protection: Option<Protection>, bytes: &[u8]) -> Result<Messag
     let (near, mut far) = duplex(1 << 20);
     far.write_all(bytes).await.unwrap();
     drop(far);
-    let mut stream = Stream::new(near, PATIENCE);
+    let mut stream = Stream::new(near, STREAM_TIMEOUT);
     protection.into_iter().for_each(|protection| stream.protect(protection).unwrap());
     stream.receive().await
 }
@@ -55,8 +55,8 @@ fn sender() -> SocketAddr {
 fn a_message_that_waits_for_the_next_keeps_the_protection_of_its_time() {
     run(async {
         let (near, far) = duplex(1 << 10);
-        let mut near = Stream::new(near, PATIENCE);
-        let mut far = Stream::new(far, PATIENCE);
+        let mut near = Stream::new(near, STREAM_TIMEOUT);
+        let mut far = Stream::new(far, STREAM_TIMEOUT);
         near.send_with_next(near.message().int(1)).unwrap();
         near.protect(protection(Cipher::Aes, true, true)).unwrap();
         near.send(near.message().int(2)).await.unwrap();
@@ -75,8 +75,8 @@ proptest! {
     ) {
         run(async {
             let (near, far) = duplex(pipe);
-            let mut near = Stream::new(near, PATIENCE);
-            let mut far = Stream::new(far, PATIENCE);
+            let mut near = Stream::new(near, STREAM_TIMEOUT);
+            let mut far = Stream::new(far, STREAM_TIMEOUT);
             let ad = Ad::builder().set("Text", text.as_str()).set("Number", number / 2).build();
             let sending = async {
                 near.send(near.message().int(7)).await.unwrap();
@@ -165,7 +165,7 @@ fn other_protocols_and_overlong_messages_are_refused_at_once() {
     assert!(matches!(run(received(None, &[1, 0, 0, 0, 9, 0])), Err(WireError::Truncated)));
     run(async {
         let (near, mut far) = duplex(64);
-        let mut stream = Stream::new(near, PATIENCE);
+        let mut stream = Stream::new(near, STREAM_TIMEOUT);
         stream.set_limit(1000);
         far.write_all(&[1, 0, 0, 4, 0]).await.unwrap();
         assert!(matches!(stream.receive().await, Err(WireError::TooLong(1000))));

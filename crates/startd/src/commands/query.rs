@@ -18,7 +18,8 @@ const DONE: i64 = 0;
 
 /// All that a snapshot shows of a job. The rest may hold secrets, such as its environment and its URLs, and a glidein lets
 /// anybody read.
-const PUBLIC_JOB_ATTRIBUTES: [&str; 10] = [
+const PUBLIC_JOB_ATTRIBUTES: [&str; 11] = [
+    attr::REMOTE_HOST,
     attr::CLUSTER_ID,
     attr::PROC_ID,
     attr::GLOBAL_JOB_ID,
